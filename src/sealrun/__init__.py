@@ -1,0 +1,1 @@
+"""Train language models in runs that you can kill, resume and prove."""

@@ -1,0 +1,40 @@
+"""The `sealrun` command. Commands import their work when called, so that --help stays quick."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from sealrun.cli import clusters, learners, models, recipes, reports, runs, speech, sweeps
+from sealrun.cli.output import say
+from sealrun.errors import InputError, SealrunError
+
+app = typer.Typer(
+    help="Train language models in runs that you can kill, resume and prove.",
+    epilog="Exit status: 0 done, 1 failed, 2 bad input, 75 paused and resumable.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for module in (recipes, runs, models, speech, reports, clusters, sweeps, learners):
+    app.add_typer(module.commands)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        try:
+            app(arguments, prog_name="sealrun")
+        except OSError as error:
+            kind = InputError if isinstance(error, _BAD_PATH) else SealrunError
+            raise kind(f"{error}. Check the path, its permissions and the free space.") from error
+    except SealrunError as error:
+        say(f"error: {error}")
+        if "--json" in arguments:
+            print(json.dumps({"status": "failed", "error": str(error)}))
+        sys.exit(error.exit_status)
+
+
+_BAD_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)

@@ -1,0 +1,1 @@
+"""File readers, row shapes and the order of rows."""

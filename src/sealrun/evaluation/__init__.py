@@ -1,0 +1,1 @@
+"""Held-out loss, and scoring a model's answers."""

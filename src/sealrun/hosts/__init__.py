@@ -1,0 +1,1 @@
+"""Where a run lives: this machine, Slurm, Determined, and the remote copy."""

@@ -1,0 +1,1 @@
+"""The TRL engine, and seals for anybody's transformers Trainer."""

@@ -1,0 +1,1 @@
+"""A learner that retrains by itself and promotes a model only on evidence."""

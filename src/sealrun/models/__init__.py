@@ -1,0 +1,1 @@
+"""Loading, rendering, prefix trees, generation and export."""

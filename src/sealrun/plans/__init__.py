@@ -1,0 +1,1 @@
+"""Recipes, and the immutable plans that they become."""

@@ -1,0 +1,1 @@
+"""A run's life: lock, restore, signals, deadlines, seals and the result. It knows no tensors."""

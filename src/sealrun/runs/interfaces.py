@@ -1,0 +1,91 @@
+"""What the driver needs from the parts that it drives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from sealrun.storage import Json
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one update leaves behind. It is the same on every worker."""
+
+    logs: dict[str, list[Json]]
+    """Lines for the append-only logs, by file name, such as "metrics.jsonl". They hold no times."""
+    loss: float | None = None
+    tokens: int = 0
+    evaluation: dict[str, float] = field(default_factory=dict)
+    """The dev metrics, if this update was evaluated."""
+
+
+class Stepper(Protocol):
+    """A computation that advances one update at a time. Every worker makes every call."""
+
+    choices: Json
+    """What it settled on at the run's first start, and must be given again at each later one."""
+    execution: Json
+    """Whatever can change the bits without changing the plan: device, threads, pass size."""
+
+    def advance(self, step: int) -> Update:
+        """Does update `step`, counted from 1. If it raises, the state is not saved."""
+
+    def save(self, folder: Path) -> None:
+        """Writes this worker's files into an existing folder that all workers share."""
+
+    def load(self, folder: Path) -> None:
+        """Reads what any number of workers saved."""
+
+    def finish(self, model_folder: Path | None, best: Path | None) -> Json:
+        """Writes the model into an existing folder, and returns its part of result.json.
+
+        `best` is the checkpoint to take as the final model, if the plan asks for the best one.
+        """
+
+
+class Team(Protocol):
+    """The workers of one run. Rank 0 leads: it alone holds the lock and writes logs and seals."""
+
+    rank: int
+    size: int
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's value, in rank order, on every worker."""
+
+
+class Alone:
+    """The team of a run with one worker."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+
+class Notify(Protocol):
+    def __call__(self, kind: str, message: str, /, **details: object) -> None:
+        """Tells the user something, and records it in events.jsonl."""
+
+
+MakeStepper = Callable[[Json, Notify], Stepper]
+"""Takes the `choices` of the run's first start, which are empty at that start."""
+
+
+class Progress:
+    """Where a run shows how it is going. This one shows nothing."""
+
+    def begin(self, step: int, total: int) -> None:
+        """Training starts after update `step`."""
+
+    def advance(self, step: int, update: Update, seconds: float) -> None:
+        pass
+
+    def say(self, message: str) -> None:
+        pass
+
+    def end(self) -> None:
+        pass

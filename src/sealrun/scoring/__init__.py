@@ -1,0 +1,1 @@
+"""Scorers, which are also the rewards, and paired statistics."""

@@ -1,0 +1,41 @@
+"""The base of every section of a recipe, a sweep file or a learner file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+
+
+class Section(BaseModel):
+    """Strict and frozen: no unknown keys, no booleans or NaN for numbers, no coerced strings."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        defer_build=True,
+        use_attribute_docstrings=False,
+    )
+
+
+def beside_document(value: str, info: ValidationInfo) -> str:
+    """Makes a path absolute, from the folder of the file that names it (context key "base")."""
+    context: dict[str, Any] = info.context or {}
+    return str((Path(context.get("base", ".")) / Path(value).expanduser()).resolve())
+
+
+def _code_beside_document(value: str, info: ValidationInfo) -> str:
+    file, separator, function = value.rpartition(".py:")
+    return f"{beside_document(file + '.py', info)}:{function}" if separator else value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+LocalPath = Annotated[Text, AfterValidator(beside_document)]
+CodeName = Annotated[Text, AfterValidator(_code_beside_document)]
+"""A built-in name, or file.py:function."""

@@ -1,0 +1,104 @@
+"""The one way to hash, to write atomically, and to read a versioned file."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from sealrun.errors import InputError
+
+Json = dict[str, Any]
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_value(value: Any) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def derive_seed(*key: int | str) -> int:
+    """A 63-bit seed that depends on `key` alone, on every platform and library version."""
+    return int(hash_value(key)[:16], 16) >> 1
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """A hidden sibling path at which to build a file or folder; it becomes `target` when whole.
+
+    A file replaces an existing one. A folder does not: that raises OSError.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            sync(path)
+        partial.replace(target)
+        sync(target.parent)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as partial:
+        partial.write_bytes(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, *, newest_format: int | None = None) -> Json:
+    """Reads a JSON object. With `newest_format`, its "format" must be one that we can open."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object. Check the path.")
+    if newest_format is not None:
+        found = value.get("format")
+        if not isinstance(found, int):
+            raise InputError(f"{path} has no format version, so Sealrun did not write it. Check the path.")
+        if found > newest_format:
+            raise InputError(
+                f"{path} has format {found}, and this Sealrun reads up to {newest_format}. Upgrade Sealrun."
+            )
+    return value
+
+
+def cache_folder(kind: str) -> Path:
+    """Where derived files are kept by content. All of it can be deleted, and is then rebuilt."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("SEALRUN_CACHE") or home / "sealrun")
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds copies of users' rows
+    (root / kind).mkdir(exist_ok=True)
+    return root / kind
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

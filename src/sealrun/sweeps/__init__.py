@@ -1,0 +1,1 @@
+"""Grids of plans: frozen, run, audited and compared."""

@@ -1,0 +1,14 @@
+import os
+import tempfile
+
+import pytest
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SEALRUN_CACHE"] = folder
+        yield
