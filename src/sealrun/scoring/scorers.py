@@ -1,0 +1,113 @@
+"""The built-in scorers, and the way from a name to a scorer."""
+
+import hashlib
+import json
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+from sealrun.data.rows import Row
+from sealrun.errors import InputError, SealrunError, near_miss
+from sealrun.scoring.answers import final_number, without_thinking
+from sealrun.scoring.calls import as_calls, parse_calls, same_calls
+from sealrun.scoring.functions import FunctionScorer, read_source
+from sealrun.scoring.scores import Score, Scorer, reference
+from sealrun.storage import Json
+
+__all__ = ["Score", "Scorer", "code_hash", "load_scorer"]
+
+
+class _BuiltIn(Scorer):
+    def check(self, row: Row) -> str | None:
+        if reference(row) is None:
+            return f'the scorer "{self.name}" has nothing to compare with. Give the row a solution or an assistant turn'
+        return self._check_reference(row)
+
+    def __call__(self, rows: list[Row], completions: list[str], completion_ids: list[list[int]]) -> list[Score]:
+        for row in rows:
+            if problem := self.check(row):
+                raise SealrunError(f"{row.place}: {problem}.")
+        return [self._score(row, without_thinking(text)) for row, text in zip(rows, completions, strict=True)]
+
+    def _check_reference(self, row: Row) -> str | None:
+        return None
+
+    @abstractmethod
+    def _score(self, row: Row, answer: str) -> Score: ...
+
+
+class _Exact(_BuiltIn):
+    name = "exact"
+
+    def _score(self, row: Row, answer: str) -> Score:
+        if row.target and reference(row) is row.target.get("tool_calls"):
+            return _score_calls(row, answer)  # a call has no one spelling
+        return Score(float(answer == _text(reference(row))))
+
+
+class _Number(_BuiltIn):
+    name = "number"
+
+    def _check_reference(self, row: Row) -> str | None:
+        if isinstance(reference(row), list | dict) or final_number(_text(reference(row))) is None:
+            return 'the solution holds no number. Correct it, or use another scorer than "number"'
+        return None
+
+    def _score(self, row: Row, answer: str) -> Score:
+        number = final_number(answer)
+        return Score(float(number == final_number(_text(reference(row)))), unparseable=number is None)
+
+
+class _ToolCall(_BuiltIn):
+    name = "tool_call"
+
+    def _check_reference(self, row: Row) -> str | None:
+        if _expected_calls(row) is None:
+            return 'the solution is not a readable tool call. Write it as {"name": ..., "arguments": {...}}'
+        return None
+
+    def _score(self, row: Row, answer: str) -> Score:
+        return _score_calls(row, answer)
+
+
+def _text(value: Any) -> str:
+    return without_thinking(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _expected_calls(row: Row) -> list[Json] | None:
+    value = reference(row)
+    if isinstance(value, str):
+        return parse_calls(without_thinking(value), row.tools)
+    try:
+        return as_calls(value)
+    except ValueError:
+        return None
+
+
+def _score_calls(row: Row, answer: str) -> Score:
+    expected, found = _expected_calls(row) or [], parse_calls(answer, row.tools)
+    if found is None or (expected and not found):
+        return Score(0.0, unparseable=True)
+    return Score(float(same_calls(found, expected)))
+
+
+_BUILT_IN: dict[str, Scorer] = {scorer.name: scorer for scorer in (_Exact(), _Number(), _ToolCall())}
+
+
+def load_scorer(name: str) -> Scorer:
+    """A built-in scorer, or file.py:function, whose file is executed."""
+    return _BUILT_IN.get(name) or FunctionScorer(*_split(name))
+
+
+def code_hash(name: str) -> str | None:
+    """The `sha256` that the scorer will have. Checks the name without executing anything."""
+    return None if name in _BUILT_IN else hashlib.sha256(read_source(*_split(name))).hexdigest()
+
+
+def _split(name: str) -> tuple[Path, str]:
+    file, separator, function = name.rpartition(".py:")
+    if not separator:
+        raise InputError(
+            f'There is no scorer "{name}". {near_miss(name, _BUILT_IN)} Name your own as file.py:function.'
+        )
+    return Path(f"{file}.py"), function

@@ -1,0 +1,127 @@
+"""The statistics of evaluation, sweeps and the learner. Every interval is a 95% one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sealrun.errors import SealrunError
+
+_Z = 1.959963984540054
+_FLIPS = 2**16
+
+
+@dataclass(frozen=True)
+class Interval:
+    mean: float
+    low: float | None
+    high: float | None
+    count: int
+
+
+@dataclass(frozen=True)
+class Paired:
+    difference: float
+    """The mean of a − b."""
+    std: float | None
+    """The sample deviation of the differences."""
+    low: float | None
+    high: float | None
+    count: int
+    p_value: float
+    """Two-sided."""
+
+
+def mean(values: Sequence[float]) -> float:
+    if not values:
+        raise SealrunError("There are no scores to average. Check that the scorer scores some of the rows.")
+    return math.fsum(values) / len(values)
+
+
+def sample_std(values: Sequence[float]) -> float | None:
+    if len(values) < 2:
+        return None
+    centre = mean(values)
+    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) - 1)
+
+
+def mean_interval(scores: Sequence[float]) -> Interval:
+    """Wilson's interval for right-or-wrong scores, else Student's."""
+    centre, count = mean(scores), len(scores)
+    if not _right_or_wrong(scores):
+        return student_interval(scores)
+    middle = (count * centre + _Z**2 / 2) / (count + _Z**2)
+    half = _Z * math.sqrt(count * centre * (1 - centre) + _Z**2 / 4) / (count + _Z**2)
+    return Interval(centre, 0.0 if centre == 0 else middle - half, 1.0 if centre == 1 else middle + half, count)
+
+
+def student_interval(values: Sequence[float]) -> Interval:
+    centre, std, count = mean(values), sample_std(values), len(values)
+    if std is None:
+        return Interval(centre, None, None, count)
+    from scipy.special import stdtrit
+
+    half = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
+    return Interval(centre, centre - half, centre + half, count)
+
+
+def paired_difference(a: Sequence[float], b: Sequence[float]) -> Paired:
+    """Right-or-wrong pairs get Bonett and Price's interval and McNemar's exact test; others get Student's."""
+    differences = [first - second for first, second in zip(a, b, strict=True)]
+    if not _right_or_wrong([*a, *b]):
+        return student_difference(differences)
+    wins, losses, count = differences.count(1), differences.count(-1), len(differences)
+    # One added win and one added loss keep the interval open when few pairs disagree, or none.
+    win, loss = (wins + 1) / (count + 2), (losses + 1) / (count + 2)
+    half = _Z * math.sqrt((win + loss - (win - loss) ** 2) / (count + 2))
+    low, high = max(-1.0, win - loss - half), min(1.0, win - loss + half)
+    p_value = min(1.0, 2 * _sign_test(max(wins, losses), min(wins, losses)))
+    return Paired(mean(differences), sample_std(differences), low, high, count, p_value)
+
+
+def student_difference(differences: Sequence[float]) -> Paired:
+    interval, std = student_interval(differences), sample_std(differences)
+    if std:
+        from scipy.special import stdtr
+
+        p_value = 2 * float(stdtr(interval.count - 1, -abs(interval.mean) / std * math.sqrt(interval.count)))
+    else:  # with no spread, only the signs are evidence
+        p_value = 2.0 ** (1 - interval.count) if interval.mean else 1.0
+    return Paired(interval.mean, std, interval.low, interval.high, interval.count, p_value)
+
+
+def p_greater(a: Sequence[float], b: Sequence[float]) -> float:
+    """The one-sided p-value for "a scores higher than b", if a and b are in truth interchangeable on each row.
+
+    This is the sign-flip test, which for right-or-wrong scores is McNemar's exact test. Unlike Student's,
+    it keeps its level on few rows and on scores with few values. The same scores give the same p-value.
+    """
+    differences = [first - second for first, second in zip(a, b, strict=True) if first != second]
+    if len(set(map(abs, differences))) <= 1:
+        wins = sum(difference > 0 for difference in differences)
+        return _sign_test(wins, len(differences) - wins)
+    return _sign_flip_test(differences)
+
+
+def _right_or_wrong(scores: Sequence[float]) -> bool:
+    return all(score in (0, 1) for score in scores)
+
+
+def _sign_test(wins: int, losses: int) -> float:
+    from scipy.special import bdtrc
+
+    return float(bdtrc(wins - 1, wins + losses, 0.5)) if wins else 1.0
+
+
+def _sign_flip_test(differences: list[float]) -> float:
+    import numpy as np
+
+    exact = 2 ** len(differences) <= _FLIPS
+    patterns = np.arange(2 ** len(differences) if exact else _FLIPS)
+    bits = np.random.PCG64(0)  # its raw stream is the same in every NumPy version
+    flipped = np.zeros(len(patterns))
+    for index, difference in enumerate(differences):
+        flips = patterns >> index & 1 if exact else np.unpackbits(bits.random_raw(_FLIPS // 64).view(np.uint8))
+        flipped += difference * flips
+    # A pattern reaches the observed total when what it flips sums to nothing or less.
+    reached = int((flipped <= 1e-12 * math.fsum(map(abs, differences))).sum())
+    return reached / len(patterns) if exact else (reached + 1) / (_FLIPS + 1)

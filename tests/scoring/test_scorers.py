@@ -1,0 +1,199 @@
+import json
+
+import pytest
+
+from sealrun.data.rows import Row
+from sealrun.errors import InputError, SealrunError
+from sealrun.scoring.calls import parse_calls
+from sealrun.scoring.scorers import Score, code_hash, load_scorer
+
+USER = {"role": "user", "content": "Well?"}
+CALL = {"name": "book", "arguments": {"city": "Oslo", "zip": "0150", "nights": 2, "pets": True}}
+WRITTEN = json.dumps(CALL)
+TOOLS = [{"type": "function", "function": {"name": "book", "parameters": {"properties": {"zip": {"type": "string"}}}}}]
+
+
+def solved(solution, line=1, **fields):
+    return Row([USER], columns={"solution": solution}, place=f"train.jsonl, line {line}", **fields)
+
+
+def calling(*calls):
+    target = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": c} for c in calls]}
+    return Row([USER, target], trained=(1,), tools=TOOLS)
+
+
+def score(name, row, completion):
+    return load_scorer(name)([row], [completion], [[1]])[0]
+
+
+@pytest.fixture
+def scorer_from(tmp_path):
+    def load(source):
+        (tmp_path / "rewards.py").write_text(source)
+        return load_scorer(f"{tmp_path}/rewards.py:reward")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("completion", "value"),
+    [(" Oslo\n", 1), ("oslo", 0), ("<think>Rome?</think>\nOslo", 1), ("Rome?</think>Oslo", 1), ("<think>Oslo", 0)],
+)
+def test_exact_compares_the_answer_without_thinking_or_outer_space(completion, value):
+    assert score("exact", solved("Oslo"), completion) == Score(value)
+
+
+def test_the_solution_column_goes_before_the_target():
+    messages = [USER, {"role": "assistant", "content": "Rome"}]
+    assert score("exact", Row(messages, (1,)), "Rome").value == 1
+    assert score("exact", Row(messages, (1,), columns={"solution": 0}), "0").value == 1
+    assert score("exact", calling(CALL), "").value == 0
+
+
+@pytest.mark.parametrize(
+    ("completion", "solution"),
+    [
+        ("2 and 3 make 5.", 5),
+        ("#### 1,234\nThat took 3 steps.", "So it is\n#### 1234"),
+        (r"\boxed{1{,}000} in 2 ways", 1000),
+        (r"\boxed{-\frac{1}{2}}", -0.5),
+        ("It fell by -$3.50", "−3.5"),
+        ("pages 3-5", 5),
+        ("1,2,3", 3),
+        ("about .25", "1/4"),
+        ("0.00001", 1e-5),
+        ("#### Step 1\nIt is 7", 7),
+        ("<think>9</think>12.0", "12"),
+    ],
+)
+def test_number_finds_the_final_number(completion, solution):
+    assert score("number", solved(solution), completion) == Score(1)
+    assert score("number", solved(987), completion) == Score(0)
+
+
+def test_an_answer_without_a_number_is_flagged():
+    assert score("number", solved(5), "<think>5</think>five") == Score(0, unparseable=True)
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        f"Sure.\n<tool_call>\n{WRITTEN}\n</tool_call>",
+        f"<think>hm</think><tool_call>{WRITTEN}",
+        WRITTEN,
+        json.dumps({"arguments": json.dumps(dict(reversed(CALL["arguments"].items()))), "name": "book"}),
+        f"Here:\n```json\n{WRITTEN}\n```",
+        "<|python_tag|>" + WRITTEN.replace('"arguments"', '"parameters"'),
+        f"[TOOL_CALLS] [{WRITTEN}]",
+        f"[TOOL_CALLS]book[ARGS]{json.dumps(CALL['arguments'])}",
+        "<tool_call>\n<function=book>\n"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in CALL["arguments"].items())
+        + "</function>\n</tool_call>",
+    ],
+)
+def test_tool_call_reads_each_model_familys_format(completion):
+    for row in (calling(CALL), solved(CALL, tools=TOOLS), solved(WRITTEN, tools=TOOLS)):
+        assert score("tool_call", row, completion) == Score(1)
+    assert score("tool_call", calling(CALL), completion.replace("Oslo", "Rome")) == Score(0)
+
+
+def test_calls_match_in_any_order_but_not_in_any_number():
+    other = {"name": "say", "arguments": {"text": "</tool_call><tool_call>"}}
+    both = "".join(f"<tool_call>{json.dumps(call)}</tool_call>\n" for call in (other, CALL))
+    assert score("tool_call", calling(CALL, other), both).value == 1
+    assert score("tool_call", calling(CALL), both).value == 0
+    assert score("tool_call", calling(CALL, CALL), WRITTEN).value == 0
+    assert score("tool_call", calling(CALL, CALL), f"{WRITTEN}; {WRITTEN}").value == 1
+
+
+def test_true_is_not_one_but_two_is_two_point_zero():
+    assert score("tool_call", calling(CALL), WRITTEN.replace("true", "1")).value == 0
+    assert score("tool_call", calling(CALL), WRITTEN.replace(": 2", ": 2.0")).value == 1
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        f"<tool_call>{WRITTEN[:-1]}",
+        f"<tool_call>{WRITTEN}}}</tool_call>",
+        WRITTEN[:30],
+        "<function=book>",
+        "<tool_call>",
+    ],
+)
+def test_a_broken_call_is_flagged_even_where_no_call_is_expected(broken):
+    assert parse_calls(broken) is None
+    assert score("tool_call", solved("No tool fits."), broken) == Score(0, unparseable=True)
+
+
+def test_a_reference_without_a_call_is_matched_by_an_answer_without_one():
+    assert score("tool_call", solved("No tool fits."), '{"name": "Ada"}') == Score(1)
+    assert score("tool_call", solved("No tool fits."), WRITTEN) == Score(0)
+    assert score("tool_call", calling(CALL), "I cannot.") == Score(0, unparseable=True)
+
+
+def test_rows_that_cannot_be_scored_say_why():
+    assert "nothing to compare" in load_scorer("exact").check(Row([USER]))
+    assert "no number" in load_scorer("number").check(solved("many"))
+    assert "not a readable tool call" in load_scorer("tool_call").check(solved({"city": "Oslo"}))
+    assert load_scorer("number").check(solved(0)) is None
+    with pytest.raises(SealrunError, match="line 7: the solution holds no number"):
+        score("number", solved("many", line=7), "none")
+
+
+def test_planning_checks_a_scorer_without_running_it(tmp_path):
+    file = tmp_path / "rewards.py"
+    file.write_bytes(b"\xef\xbb\xbfraise SystemExit\r\nif True:\r\n    def reward(): inner = 1\r\n")
+    assert len(code_hash(f"{file}:reward")) == 64
+    assert code_hash("exact") is None
+    for name, message in [
+        ("toolcall", 'Did you mean "tool_call"'),
+        (f"{file}:rewards", 'Did you mean "reward"'),
+        (f"{file}:inner", "defines no function"),
+        (f"{tmp_path}/gone.py:reward", "No such file"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            code_hash(name)
+    with pytest.raises(InputError, match=r"SystemExit at .*line 1"):
+        load_scorer(f"{file}:reward")
+    file.write_text("\ndef reward(:")
+    with pytest.raises(InputError, match=r"not valid Python.*line 2"):
+        code_hash(f"{file}:reward")
+
+
+def test_a_function_gets_trls_arguments_and_cannot_change_the_rows(scorer_from, tmp_path, capsys):
+    scorer = scorer_from(
+        "import json\ndef reward(**kw):\n print(json.dumps(kw))\n kw['prompts'][0].clear()\n return [True, None]"
+    )
+    rows = [Row([USER, {"role": "assistant", "content": "Rome"}], (1,), columns={"level": 3}), solved(4, as_text=True)]
+    assert scorer(rows, ["a", "b"], [[1], [2]]) == [Score(1.0), Score(None)]
+    assert json.loads(capsys.readouterr().err) == {
+        "prompts": [[USER], "Well?"],
+        "completions": [[{"role": "assistant", "content": "a"}], "b"],
+        "completion_ids": [[1], [2]],
+        "solution": ["Rome", 4],
+        "level": [3, None],
+    }
+    assert rows[0].prompt == [USER]
+    assert (scorer.name, scorer.sha256) == ("reward", code_hash(f"{tmp_path}/rewards.py:reward"))
+
+
+def test_a_function_may_be_async_take_few_arguments_and_return_an_array(scorer_from):
+    scorer = scorer_from("import numpy\nasync def reward(solution):\n return numpy.array(solution) / 2")
+    assert scorer([solved(1)], ["a"], [[1]]) == [Score(0.5)]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[1 / s for s in solution]", r"train.jsonl, line 2: .*ZeroDivisionError at .*rewards.py, line 2"),
+        ("[s or float('nan') for s in solution]", "train.jsonl, line 2: .*returned nan"),
+        ("[s or '1' for s in solution]", "train.jsonl, line 2: .*returned '1'"),
+        ("[1.0]", "starts at train.jsonl, line 1: .*each of 3 completions"),
+        ("1.0", "returned 1.0, not a list"),
+    ],
+)
+def test_a_failing_function_names_the_row(scorer_from, body, message):
+    scorer = scorer_from(f"def reward(solution, **others):\n    return {body}")
+    with pytest.raises(SealrunError, match=message):
+        scorer([solved(1, line=1), solved(0, line=2), solved(1, line=3)], ["a"] * 3, [[1]] * 3)
