@@ -1,0 +1,47 @@
+"""Gets a plan from a recipe file or from a saved plan."""
+
+import json
+from pathlib import Path
+
+from sealrun.errors import InputError
+from sealrun.plans.documents import Overrides, read_document, validate
+from sealrun.plans.plan import Plan, read_plan
+from sealrun.plans.planner import make_plan
+from sealrun.plans.recipe import Recipe
+from sealrun.runs.verify import require_finished
+
+
+def read_recipe(path: Path, overrides: Overrides | None = None) -> Recipe:
+    return validate(Recipe, read_document(path, overrides), path)
+
+
+def plan(path: Path, overrides: Overrides | None = None, *, workers: int | None = None) -> Plan:
+    """`path` is a recipe, a saved plan or a run's folder."""
+    if not is_saved_plan(path):
+        return plan_recipe(read_recipe(path, overrides), path=path, workers=workers)
+    if overrides:
+        raise InputError(f"{path} is a saved plan, which --set cannot change. Give the recipe instead.")
+    return read_plan(path)
+
+
+def plan_recipe(recipe: Recipe, *, path: Path | None = None, workers: int | None = None) -> Plan:
+    if recipe.model.name:
+        require_whole(recipe.model.name)
+    return make_plan(recipe, path=path, workers=workers)
+
+
+def require_whole(model: str) -> None:
+    """If a model is a run, or lies in one, that run must be finished and match its last seal."""
+    folder = Path(model)
+    run = folder.parent if folder.name == "model" else folder
+    if folder.is_absolute() and (run / "plan.json").is_file() and not (run / "config.json").exists():
+        require_finished(run)
+
+
+def is_saved_plan(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "plan.json").is_file()
+    try:
+        return path.is_file() and {"plan_id", "definition"} <= json.loads(path.read_bytes()).keys()
+    except (ValueError, AttributeError, RecursionError):
+        return False

@@ -1,0 +1,99 @@
+"""Opens the rows of a recipe or a plan, and says which of them each update shows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sealrun.data.dataset import Dataset
+from sealrun.data.order import shuffled, split, subset
+from sealrun.data.settings import HubDataset, Source
+from sealrun.errors import InputError
+from sealrun.plans.methods.select import method_of
+from sealrun.plans.plan import DataPin, Plan
+from sealrun.plans.recipe import Recipe
+from sealrun.scoring.scorers import Scorer, load_scorer
+
+
+@dataclass(frozen=True)
+class Inputs:
+    stages: list[Dataset[Any]]
+    evaluation: Dataset[Any] | None
+
+    @property
+    def all(self) -> list[Dataset[Any]]:
+        return self.stages if self.evaluation is None else [*self.stages, self.evaluation]
+
+
+def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
+    """A Hub dataset that `earlier` holds stays at the commit which was pinned there."""
+    method, commits = method_of(recipe), _commits(earlier)
+
+    def pinned(source: Source) -> Source:
+        if isinstance(source, HubDataset) and (source.hub, source.revision) in commits:
+            return source.model_copy(update={"revision": commits[source.hub, source.revision]})
+        return source
+
+    def at_most(rows: Dataset[Any], count: int | None) -> Dataset[Any]:
+        return subset(rows, count, recipe.seed) if count and count < len(rows) else rows
+
+    stages = [at_most(method.open(pinned(stage.dataset)), stage.max_rows) for stage in recipe.ladder]
+    if (settings := recipe.evaluation) is None:
+        return Inputs(stages, None)
+    if settings.dataset is not None:
+        held_out = method.open_evaluation(pinned(settings.dataset))
+    else:
+        assert settings.split is not None
+        # Not the recipe's seed: the seeds of a sweep must be measured on the same rows.
+        stages[0], held_out = split(stages[0], settings.split, 0)
+    if settings.max_rows and settings.max_rows < len(held_out):
+        held_out = subset(held_out, settings.max_rows, 0)
+    method.check_evaluation(held_out)
+    return Inputs(stages, held_out)
+
+
+def planned_inputs(plan: Plan) -> Inputs:
+    """The rows that the plan hashed, or an error."""
+    inputs = open_inputs(plan.recipe, plan)
+    for pin, rows in zip(_data_pins(plan), inputs.all, strict=True):
+        if rows.sha256 != pin.sha256:
+            changed = {path for path, _ in set(rows.files.items()) ^ set(pin.files.items())} or set(pin.files)
+            raise InputError(
+                f"{', '.join(sorted(changed))} changed after planning ({pin.rows:,} rows then, {len(rows):,} now).\n"
+                "Put the earlier data back, or plan again with a new output_dir."
+            )
+    return inputs
+
+
+def planned_scorer(plan: Plan, name: str) -> Scorer:
+    scorer = load_scorer(name)
+    if scorer.sha256 != plan.code.get(name):
+        raise InputError(f"{name} changed after planning. Put the code back, or plan again with a new output_dir.")
+    return scorer
+
+
+def locate(plan: Plan, step: int) -> tuple[int, range]:
+    """The stage of update `step` (from 1), and the places in that stage's order which the update shows."""
+    for number, stage in enumerate(plan.stages):
+        if step <= stage.updates:
+            return number, range(stage.presentations)[(step - 1) * plan.rows_per_update : step * plan.rows_per_update]
+        step -= stage.updates
+    raise IndexError(step)
+
+
+def row_at(place: int, rows: int, seed: int, stage: int) -> int:
+    """The row at a place in a stage's order. Each epoch is a permutation of its own."""
+    epoch, position = divmod(place, rows)
+    return shuffled(position, rows, seed, stage, epoch)
+
+
+def _data_pins(plan: Plan) -> list[DataPin]:
+    return [*plan.stages, plan.evaluation] if plan.evaluation else list(plan.stages)
+
+
+def _commits(plan: Plan | None) -> dict[tuple[str, str | None], str | None]:
+    if plan is None:
+        return {}
+    sources = [stage.dataset for stage in plan.recipe.ladder] + [
+        plan.recipe.evaluation.dataset if plan.recipe.evaluation else None
+    ]
+    pairs = zip(sources, _data_pins(plan), strict=False)
+    return {(source.hub, source.revision): pin.revision for source, pin in pairs if isinstance(source, HubDataset)}

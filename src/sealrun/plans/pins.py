@@ -1,0 +1,188 @@
+"""Pins a model to a Hub commit or to file hashes, and checks later that it still is that."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sealrun import hub
+from sealrun.errors import InputError
+from sealrun.plans.recipe import ModelSettings
+from sealrun.settings import Section
+from sealrun.storage import Json, hash_file, hash_value, read_json
+
+TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
+WEIGHT_FILES = ["*.safetensors"]
+ORIGIN_FILE = "sealrun.json"
+"""In a model that we wrote: the run that made it, and how its prompts were put together."""
+_ADAPTER_CONFIG = "adapter_config.json"
+_NOT_OF_THE_MODEL = {ORIGIN_FILE, "trainer_state.json", "recipe.json", "plan.json", "result.json"}
+
+
+class Pin(Section):
+    name: str
+    """A Hub name, or an absolute folder."""
+    commit: str | None = None
+    files: dict[str, str] = {}
+    patterns: list[str]
+    allow_download: bool = False
+
+    @property
+    def identity(self) -> Json:
+        if self.commit:
+            return {"name": self.name, "commit": self.commit}
+        return {"files": {name: digest for name, digest in self.files.items() if name != _ADAPTER_CONFIG}}
+
+    @contextmanager
+    def opened(self, patterns: list[str] | None = None) -> Iterator[Path]:
+        """The folder to load from. Leaving the block proves that what was loaded is what was pinned."""
+        patterns = patterns or self.patterns
+        if self.commit:
+            yield hub.fetch(self.name, self.commit, patterns, kind="model", allow_download=self.allow_download)
+            return
+        folder = Path(self.name)
+        before = _stamps(folder, patterns)
+        try:
+            yield folder
+        finally:  # also after a failure, which a changed file explains best
+            found = {name: hash_file(folder / name) for name in _stamps(folder, patterns)}
+            pinned = {name: digest for name, digest in self.files.items() if any(map(Path(name).match, patterns))}
+            changed = set(found.items()) ^ set(pinned.items())
+            touched = set(before.items()) ^ set(_stamps(folder, patterns).items())
+            if names := sorted({name for name, _ in [*changed, *touched]}):
+                raise InputError(
+                    f"{folder}: {', '.join(names)} changed after planning, so this is not the planned model.\n"
+                    "Put the files back, or plan again with a new output_dir."
+                )
+
+
+class ModelPin(Section):
+    weights: Pin | None = None
+    config: Json | None = None
+    adapter: Pin | None = None
+    """A LoRA adapter, which is merged into the weights when they are loaded."""
+    adapter_settings: str | None = None
+    tokenizer: Pin
+    origin: Json | None = None
+    """The origin file, if Sealrun made this model."""
+
+    @property
+    def lineage(self) -> list[Json]:
+        """The runs behind this model, oldest first."""
+        if self.origin is None:
+            return []
+        return [*self.origin["lineage"], {key: self.origin[key] for key in ("plan_id", "weights_sha256")}]
+
+    @property
+    def pins(self) -> list[Pin]:
+        return [pin for pin in (self.weights, self.adapter, self.tokenizer) if pin]
+
+    @property
+    def identity(self) -> Json:
+        parts = {
+            "weights": self.weights and self.weights.identity,
+            "config": self.config,
+            "adapter": self.adapter and self.adapter.identity | {"settings": self.adapter_settings},
+            "tokenizer": self.tokenizer.identity,
+            "lineage": self.lineage,
+        }
+        return {key: value for key, value in parts.items() if value}
+
+
+def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> ModelPin:
+    """`earlier` is what an existing run pinned for the same settings: its Hub commits stay."""
+    commits = {pin.name: pin.commit for pin in earlier.pins} if earlier else {}
+
+    def pin(name: str, revision: str | None, patterns: list[str]) -> Pin:
+        return pin_files(name, commits.get(name) or revision, patterns, allow_download=settings.allow_download)
+
+    everything = TOKENIZER_FILES + WEIGHT_FILES
+    tokenizer = None
+    if settings.tokenizer:
+        tokenizer = pin(settings.tokenizer, None if settings.name else settings.revision, TOKENIZER_FILES)
+    if settings.name is None:
+        assert tokenizer is not None
+        return ModelPin(config=settings.config, tokenizer=tokenizer)
+
+    named = pin(_model_folder(settings.name), settings.revision, everything)
+    origin_file = Path(named.name) / ORIGIN_FILE
+    origin = read_json(origin_file, newest_format=1) if not named.commit and origin_file.exists() else None
+    if _ADAPTER_CONFIG not in named.files:
+        _require_weights(named)
+        return ModelPin(weights=named, tokenizer=tokenizer or _tokenizer_of(named), origin=origin)
+
+    config = read_json(Path(named.name) / _ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
+        raise InputError(f"{named.name} is not a LoRA adapter with a named base. Merge it into its base with PEFT.")
+    base_name, revision = config.pop("base_model_name_or_path"), config.pop("revision", None)
+    if origin and Path(base_name).is_absolute():
+        base_name = str(moved(Path(base_name), Path(origin["folder"]), Path(named.name)))
+    base = pin(base_name, revision, everything)
+    _require_weights(base)
+    if origin and origin["base"] != base.identity:
+        raise InputError(f"{base.name} changed after {named.name} was trained on it. Put the earlier files back.")
+    return ModelPin(
+        weights=base,
+        adapter=named,
+        adapter_settings=hash_value({key: config.get(key) for key in ("r", "lora_alpha", "use_rslora")}),
+        tokenizer=tokenizer or _tokenizer_of(named if "tokenizer_config.json" in named.files else base),
+        origin=origin,
+    )
+
+
+def pin_files(name: str, revision: str | None, patterns: list[str], *, allow_download: bool) -> Pin:
+    folder = Path(name)
+    if not folder.is_absolute():
+        try:
+            commit = hub.pin(name, revision, kind="model", allow_download=allow_download)
+        except InputError as error:
+            raise InputError(f'model: no folder is named "{name}", so it is taken as a Hub name.\n{error}') from error
+        return Pin(name=name, commit=commit, patterns=patterns, allow_download=allow_download)
+    if not folder.is_dir():
+        raise InputError(f"model: the folder {folder} does not exist. Give a model's folder, a run, or a Hub name.")
+    if revision:
+        raise InputError(f"model.revision is for Hub models, and {folder} is a folder. Remove it.")
+    files = {file: hash_file(folder / file) for file in _stamps(folder, patterns)}
+    return Pin(name=name, files=files, patterns=patterns)
+
+
+def moved(path: Path, anchor_then: Path, anchor_now: Path) -> Path:
+    """Where `path` is now, if it has moved along with a folder near it."""
+    if path.exists() or anchor_then == anchor_now:
+        return path
+    for then, now in zip([anchor_then, *anchor_then.parents], [anchor_now, *anchor_now.parents], strict=False):
+        if path.is_relative_to(then):
+            return now / path.relative_to(then)
+    return path
+
+
+def _model_folder(name: str) -> str:
+    """A finished run stands for its model."""
+    folder = Path(name)
+    if not folder.is_absolute() or not (folder / "plan.json").exists() or (folder / "config.json").exists():
+        return name
+    if not (folder / "model").is_dir():
+        raise InputError(f"model: the run {folder} has no model yet. Finish it with `sealrun train`.")
+    return str(folder / "model")
+
+
+def _tokenizer_of(pin: Pin) -> Pin:
+    files = {name: digest for name, digest in pin.files.items() if any(map(Path(name).match, TOKENIZER_FILES))}
+    return pin.model_copy(update={"files": files, "patterns": TOKENIZER_FILES})
+
+
+def _require_weights(pin: Pin) -> None:
+    if pin.commit:
+        return
+    if "config.json" not in pin.files:
+        raise InputError(f"model: {pin.name} has no config.json. Give the folder that save_pretrained wrote.")
+    if not any(name.endswith(".safetensors") for name in pin.files):
+        raise InputError(f"model: {pin.name} has no .safetensors weights. Save the model again with save_pretrained.")
+
+
+def _stamps(folder: Path, patterns: list[str]) -> dict[str, tuple[int, int]]:
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
+    return {
+        path.name: (path.stat().st_size, path.stat().st_mtime_ns)
+        for path in sorted(paths)
+        if path.is_file() and path.name not in _NOT_OF_THE_MODEL and not path.name.startswith(".")
+    }

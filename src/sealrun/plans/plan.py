@@ -1,0 +1,163 @@
+"""The immutable plan, as it is stored in plan.json."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sealrun.errors import InputError
+from sealrun.plans.difference import differences
+from sealrun.plans.pins import ModelPin, moved
+from sealrun.plans.recipe import Recipe
+from sealrun.settings import Section
+from sealrun.storage import Json, hash_value, read_json, write_json
+
+FORMAT = 1
+
+
+class DataPin(Section):
+    rows: int
+    sha256: str
+    """Of the rows as parsed."""
+    files: dict[str, str]
+    """The hash of each file's bytes, which is recorded but is no part of the id."""
+    revision: str | None = None
+
+
+class StagePlan(DataPin):
+    name: str
+    tier: str | None = None
+    presentations: int
+    updates: int
+    audio_hours: float | None = None
+
+
+class Plan(Section):
+    format: int = FORMAT
+    plan_id: str
+    definition: Json
+    """Exactly what the id is the hash of."""
+    rows: int
+    total_updates: int
+    global_batch_size: int
+    rows_per_update: int
+    """The global batch, except in GRPO, where a row makes several completions."""
+    stages: list[StagePlan]
+    evaluation: DataPin | None
+    shared_prompts: int
+    model: ModelPin
+    lineage: list[Json]
+    code: dict[str, str]
+    """The hash of each of the user's scorers and rewards, by its name in the recipe."""
+    details: Json
+    """What the method settled when planning."""
+    recipe: Recipe
+    environment: dict[str, str]
+    notes: list[str]
+    created: str
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.recipe.output_dir)
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json")
+
+    def save(self, path: Path) -> None:
+        """Writes the plan once. The same plan again changes nothing, and another one is refused."""
+        if not path.exists():
+            write_json(path, self.to_json())
+        elif changes := differences(read_plan(path).definition, self.definition):
+            raise InputError(
+                "\n  ".join([f"{path} holds another plan, and is never overwritten:", *changes])
+                + "\nChoose another file, or put the recipe back."
+            )
+
+
+def define(
+    recipe: Recipe,
+    model: ModelPin,
+    stages: list[StagePlan],
+    evaluation: DataPin | None,
+    global_batch_size: int,
+    code: dict[str, str],
+    details: Json,
+) -> Json:
+    """What defines the training. Defaults are left out, so a key added later changes no id."""
+
+    def changed(section: Section, *without: str) -> Json:
+        return section.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
+
+    def function(name: str) -> Json:
+        return {"function": name.rpartition(":")[2], "sha256": code[name]} if name in code else {"function": name}
+
+    batch_keys = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+    definition = {
+        "method": recipe.method,
+        "engine": recipe.runtime.engine,
+        "seed": recipe.seed,
+        "model": model.identity,
+        "stages": [
+            {"name": s.name, "dataset_rows": s.rows, "dataset_sha256": s.sha256, "presentations": s.presentations}
+            for s in stages
+        ],
+        "training": changed(recipe.training, *batch_keys)
+        | {"global_batch_size": global_batch_size, "lr_scheduler_type": recipe.scheduler},
+        "lora": recipe.lora and changed(recipe.lora) | {"r": recipe.lora.r},
+        # The other data keys act on the rows, and so are in their hash.
+        "data": {key: value for key, value in changed(recipe.data).items() if key in {"overlong", "plain_text"}},
+        "chat_template_kwargs": changed(recipe.chat_template_kwargs),
+        "rewards": [function(reward.name) | {"weight": reward.weight} for reward in recipe.weighted_rewards],
+        "decentralized": recipe.decentralized and changed(recipe.decentralized),
+        "details": details,
+    }
+    if recipe.evaluation and evaluation:
+        definition["evaluation"] = changed(recipe.evaluation, "dataset", "scorer") | {
+            "dataset_sha256": evaluation.sha256,
+            "scorer": recipe.evaluation.scorer and function(recipe.evaluation.scorer),
+        }
+    return {key: value for key, value in definition.items() if value not in (None, {}, [])}
+
+
+def read_plan(path: Path) -> Plan:
+    """Reads a saved plan, or a run's. The paths in a run's plan follow the run when it has moved."""
+    file = path / "plan.json" if path.is_dir() else path
+    document = read_json(file, newest_format=FORMAT)
+    try:
+        then, now = Path(document["recipe"]["output_dir"]), file.resolve().parent
+        if then != now and (now / "result.json").exists():
+            document = _follow(document, then, now)
+            document["recipe"]["output_dir"] = str(now)
+        plan = Plan.model_validate(document)
+    except (KeyError, TypeError, ValidationError) as error:
+        raise InputError(f"{file} is not a plan for training. Give a recipe, or a plan that Sealrun wrote.") from error
+    defined = define(
+        plan.recipe, plan.model, plan.stages, plan.evaluation, plan.global_batch_size, plan.code, plan.details
+    )
+    changes = differences(plan.definition, defined)
+    per_row = plan.recipe.training.num_generations if plan.recipe.method == "grpo" else 1
+    updates = [-(-stage.presentations * per_row // plan.global_batch_size) for stage in plan.stages]
+    totals_hold = (
+        plan.rows_per_update * per_row == plan.global_batch_size
+        and updates == [stage.updates for stage in plan.stages]
+        and sum(updates) == plan.total_updates
+    )
+    if changes or not totals_hold or hash_value(plan.definition) != plan.plan_id:
+        raise InputError(
+            "\n  ".join([f"{file} was edited, and no longer matches its id.", *changes])
+            + "\nRestore it, or plan again from the recipe."
+        )
+    return plan
+
+
+def _follow(value: Any, then: Path, now: Path) -> Any:
+    if isinstance(value, list):
+        return [_follow(item, then, now) for item in value]
+    if isinstance(value, dict):
+        fixed = {"definition", "details", "origin", "config", "system", "notes"}
+        return {_follow(k, then, now): v if k in fixed else _follow(v, then, now) for k, v in value.items()}
+    if isinstance(value, str) and value.startswith("/"):
+        file, separator, function = value.partition(".py:")
+        path = moved(Path(file + ".py" if separator else value), then, now)
+        return f"{path}:{function}" if separator else str(path)
+    return value

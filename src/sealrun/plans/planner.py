@@ -1,0 +1,126 @@
+"""Turns a recipe into a plan."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sealrun.data.dataset import Dataset
+from sealrun.errors import InputError
+from sealrun.plans.environment import current_environment
+from sealrun.plans.inputs import Inputs, open_inputs
+from sealrun.plans.methods.base import Method
+from sealrun.plans.methods.select import method_of
+from sealrun.plans.pins import ModelPin, pin_model
+from sealrun.plans.plan import DataPin, Plan, StagePlan, define, read_plan
+from sealrun.plans.recipe import Recipe
+from sealrun.scoring.scorers import code_hash
+from sealrun.storage import Json, hash_value, timestamp
+
+
+def make_plan(recipe: Recipe, *, path: Path | None = None, workers: int | None = None) -> Plan:
+    """`path` is the recipe's own file, and `workers` the count that the command line asks for."""
+    earlier = _existing_plan(Path(recipe.output_dir))
+    method = method_of(recipe)
+    batch = _global_batch(recipe, earlier, workers)
+    rows_per_update = method.rows_per_update(batch)
+    same_model = earlier and earlier.recipe.model.revision == recipe.model.revision
+    model = pin_model(recipe.model, earlier.model if earlier and same_model else None)
+    code = _code_hashes(recipe)
+    inputs = open_inputs(recipe, earlier)
+    _keep_inputs_outside(recipe, path, model, code, inputs)
+
+    stages: list[StagePlan] = []
+    notes = [note for rows in inputs.all for note in rows.notes]
+    for stage, rows in zip(recipe.ladder, inputs.stages, strict=True):
+        presentations = method.presentations(stage, rows, rows_per_update)
+        notes += method.notes(stage, rows, presentations)
+        stages.append(
+            StagePlan(
+                name=stage.name,
+                tier=stage.tier,
+                presentations=presentations,
+                updates=-(-presentations // rows_per_update),
+                audio_hours=method.audio_hours(rows),
+                **_data_pin(rows),
+            )
+        )
+    total_updates = sum(stage.updates for stage in stages)
+    if recipe.training.warmup_steps >= total_updates:
+        notes.append(f"The run ends after {total_updates:,} updates, still inside training.warmup_steps.")
+    shared, shared_notes = _shared_prompts(method, inputs, stages)
+    evaluation = None if inputs.evaluation is None else DataPin(**_data_pin(inputs.evaluation))
+    details = method.details(model, earlier.details if earlier else None)
+    definition = define(recipe, model, stages, evaluation, batch, code, details)
+    return Plan(
+        plan_id=hash_value(definition),
+        definition=definition,
+        rows=sum(stage.rows for stage in stages),
+        total_updates=total_updates,
+        global_batch_size=batch,
+        rows_per_update=rows_per_update,
+        stages=stages,
+        evaluation=evaluation,
+        shared_prompts=shared,
+        model=model,
+        lineage=model.lineage,
+        code=code,
+        details=details,
+        recipe=recipe,
+        environment=current_environment(recipe.runtime.engine),
+        notes=list(dict.fromkeys(notes + shared_notes)),
+        created=timestamp(),
+    )
+
+
+def _existing_plan(folder: Path) -> Plan | None:
+    return read_plan(folder) if (folder / "plan.json").is_file() else None
+
+
+def _global_batch(recipe: Recipe, earlier: Plan | None, workers: int | None) -> int:
+    def per_worker(recipe: Recipe) -> int | None:
+        training = recipe.training
+        share = training.per_device_train_batch_size * training.gradient_accumulation_steps
+        return None if training.global_batch_size else share
+
+    if (share := per_worker(recipe)) is None:
+        return recipe.training.global_batch_size or 1
+    if earlier and per_worker(earlier.recipe) == share:
+        return earlier.global_batch_size
+    launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    return share * (workers or (recipe.slurm.workers if recipe.slurm else launched))
+
+
+def _code_hashes(recipe: Recipe) -> dict[str, str]:
+    names = [reward.name for reward in recipe.weighted_rewards]
+    if recipe.evaluation and recipe.evaluation.scorer:
+        names.append(recipe.evaluation.scorer)
+    return {name: digest for name in names if (digest := code_hash(name))}
+
+
+def _data_pin(rows: Dataset[Any]) -> Json:
+    revision = getattr(rows.source, "revision", None)
+    return {"rows": len(rows), "sha256": rows.sha256, "files": rows.files, "revision": revision}
+
+
+def _shared_prompts(method: Method, inputs: Inputs, stages: list[StagePlan]) -> tuple[int, list[str]]:
+    total, notes = 0, []
+    for stage, rows in zip(stages, inputs.stages, strict=True):
+        count, examples = (0, []) if inputs.evaluation is None else method.shared_prompts(rows, inputs.evaluation)
+        if count:
+            total += count
+            summary = f"Prompts in both the evaluation data and {stage.name}, which flatter the score: {count:,}."
+            notes.append("\n  ".join([summary, *examples]))
+    return total, notes
+
+
+def _keep_inputs_outside(
+    recipe: Recipe, path: Path | None, model: ModelPin, code: dict[str, str], inputs: Inputs
+) -> None:
+    folder = Path(recipe.output_dir)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"output_dir {folder} is a file. Name a folder for the run.")
+    paths = [file for rows in inputs.all for file in rows.files]
+    paths += [pin.name for pin in model.pins if not pin.commit] + [name.rpartition(":")[0] for name in code]
+    for held in map(Path, paths + ([str(path)] if path else [])):
+        if held.resolve().is_relative_to(folder):
+            raise InputError(f"output_dir {folder} holds the input {held}. Give the run a folder of its own.")

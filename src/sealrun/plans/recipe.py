@@ -1,0 +1,253 @@
+"""The one recipe schema."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from sealrun.data.settings import DataSettings, Source
+from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
+from sealrun.plans.decentralized import DecentralizedSettings
+from sealrun.plans.speech import SpeechSettings
+from sealrun.settings import (
+    CodeName,
+    Count,
+    Fraction,
+    LocalPath,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    beside_document,
+)
+
+
+def _folder_or_hub_name(value: str, info: ValidationInfo) -> str:
+    if info.context is None:  # read back from a plan, where this was settled
+        return value
+    path = beside_document(value, info)
+    return path if value.startswith((".", "/", "~")) or value.count("/") > 1 or Path(path).exists() else value
+
+
+ModelName = Annotated[Text, AfterValidator(_folder_or_hub_name)]
+"""An absolute path, or else a name on the Hub."""
+
+
+class ModelSettings(Section):
+    name: ModelName | None = None
+    revision: Text | None = None
+    allow_download: bool = False
+    config: dict[str, JsonValue] | None = None
+    tokenizer: ModelName | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.name is None) == (self.config is None):
+            raise ValueError("give either name (existing weights) or config (fresh weights).")
+        if self.config is not None and ("model_type" not in self.config or self.tokenizer is None):
+            raise ValueError("fresh weights need config.model_type (such as llama) and a tokenizer. Add them.")
+        return self
+
+
+class ParameterGroup(Section):
+    learning_rate: NonNegative
+    match: list[Text] | None = None
+
+
+class TrainingSettings(Section):
+    max_steps: Count | None = None
+    num_train_epochs: Positive | None = None
+    max_tokens: Count | None = None
+    global_batch_size: Count | None = None
+    per_device_train_batch_size: Count = 1
+    gradient_accumulation_steps: Count = 1
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    learning_rate: Positive = 2e-5
+    parameter_groups: dict[Name, ParameterGroup] = {}
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] | None = None
+    warmup_steps: NonNegative = 0
+    min_lr_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
+    weight_decay: NonNegative = 0.0
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: Positive = 1e-8
+    max_grad_norm: Positive | None = 1.0
+    logging_steps: Count = 1
+    gradient_checkpointing: bool = False
+    bf16: bool = False
+    use_cpu: bool = False
+    num_generations: Annotated[int, Field(ge=2)] = 2
+    max_completion_length: Count = 128
+    temperature: Positive = 1.0
+    beta: NonNegative = 0.0
+    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    mask_truncated_completions: bool = False
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        if self.bf16 and self.use_cpu:
+            raise ValueError("bf16 needs a CUDA device, and use_cpu is true. Set one of them to false.")
+        if self.global_batch_size and self.per_device_train_batch_size * self.gradient_accumulation_steps > 1:
+            raise ValueError(
+                "global_batch_size and per_device_train_batch_size × gradient_accumulation_steps both give the "
+                "batch. Keep one; runtime.max_tokens_per_pass bounds the memory."
+            )
+        if self.warmup_steps > 1 and self.warmup_steps % 1:
+            raise ValueError(f"warmup_steps is {self.warmup_steps}. Give a whole number, or a share below 1.")
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise ValueError('lr_scheduler_type "constant" has no warmup_steps. Use "constant_with_warmup".')
+        return self
+
+
+class LoraSettings(Section):
+    r: Count = 8
+    alpha: Positive = 16
+    dropout: Fraction = 0.0
+    target_modules: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+
+
+class Stage(Section):
+    name: Name
+    dataset: Source
+    tier: Text | None = None
+    epochs: Positive | None = None
+    max_steps: Count | None = None
+    max_rows: Count | None = None
+
+
+class Reward(Section):
+    name: CodeName
+    weight: float = 1.0
+
+
+class EvaluationSettings(Section):
+    dataset: Source | None = None
+    split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    max_rows: Count | None = None
+    scorer: CodeName | None = None
+    max_new_tokens: Count = 256
+    every_steps: Count | None = None
+    final_model: Literal["last", "best"] = "last"
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.dataset is None) == (self.split is None):
+            raise ValueError("give either dataset (a file) or split (a share of the training rows).")
+        return self
+
+
+class TemplateSettings(Section):
+    enable_thinking: bool | None = None
+
+
+class RuntimeSettings(Section):
+    engine: Literal["sealrun", "trl"] = "sealrun"
+    max_tokens_per_pass: Count = 2048
+    max_examples_per_pass: Count | None = None
+    max_invocation_seconds: Positive | None = None
+    max_wall_seconds: Positive | None = None
+    parallelism: Literal["data", "fsdp"] = "data"
+    gradient_dtype: Literal["float32", "bfloat16"] = "float32"
+    libraries: dict[Text, Text] = {}
+    require_go: bool = False
+    report_to: list[Literal["tensorboard", "wandb"]] = []
+
+
+_GRPO_KEYS = {
+    "num_generations",
+    "max_completion_length",
+    "temperature",
+    "beta",
+    "loss_type",
+    "mask_truncated_completions",
+}
+
+
+class Recipe(Section):
+    schema_version: Annotated[int, Field(ge=1, le=1)] = 1
+    method: Literal["sft", "grpo", "pretrain", "speech"] = "sft"
+    model: ModelSettings
+    dataset: Source | None = None
+    stages: Annotated[list[Stage], Field(min_length=1)] | None = None
+    output_dir: LocalPath
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    chat_template_kwargs: TemplateSettings = Field(default_factory=TemplateSettings)
+    training: TrainingSettings = Field(default_factory=TrainingSettings)
+    lora: LoraSettings | None = None
+    data: DataSettings = Field(default_factory=DataSettings)
+    rewards: Annotated[list[Reward], Field(min_length=1)] | None = None
+    evaluation: EvaluationSettings | None = None
+    decentralized: DecentralizedSettings | None = None
+    speech: SpeechSettings | None = None
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)
+    slurm: SlurmSettings | None = None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _model_by_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _rewards_by_name(cls, value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        return [{"name": item} if isinstance(item, str) else item for item in value]
+
+    @model_validator(mode="after")
+    def _has_one_ladder(self) -> Self:
+        if (self.dataset is None) == (self.stages is None):
+            raise ValueError("give either dataset (one stage) or stages (a ladder).")
+        if self.stages is None:
+            return self
+        names = [stage.name for stage in self.stages]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f'stages: the name "{repeated[0]}" is repeated. Give each stage its own.')
+        for key in ("max_steps", "num_train_epochs", "max_tokens"):
+            if getattr(self.training, key) is not None:
+                raise ValueError(f"training.{key} has no meaning in a ladder. Give each stage epochs or max_steps.")
+        if self.evaluation and self.evaluation.split:
+            raise ValueError("evaluation.split has no one dataset to split in a ladder. Give evaluation.dataset.")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_suit_the_method(self) -> Self:
+        changed = self.training.model_dump(exclude_defaults=True)
+        owners = {f"training.{key}": "grpo" for key in _GRPO_KEYS & changed.keys()}
+        owners |= {"training.max_tokens": "pretrain"} if self.training.max_tokens else {}
+        owners |= {"decentralized": "pretrain"} if self.decentralized else {}
+        owners |= {"speech": "speech"} if self.speech else {}
+        owners |= {"rewards": "grpo"} if self.rewards and self.rewards != [Reward(name="exact")] else {}
+        for key, owner in sorted(owners.items()):
+            if owner != self.method:
+                raise ValueError(f"{key} belongs to method {owner}, and method is {self.method}. Remove the key.")
+        if self.lora and self.model.config:
+            raise ValueError("lora would leave the fresh weights of model.config random. Remove lora.")
+        generates = self.method == "grpo" or (self.evaluation and self.evaluation.scorer)
+        if self.runtime.parallelism == "fsdp" and (generates or self.method == "speech" or self.decentralized):
+            raise ValueError(
+                "runtime.parallelism fsdp serves sft and synchronous pretrain, with no evaluation.scorer. "
+                'Use "data", or score the finished run with `sealrun eval`.'
+            )
+        return self
+
+    @property
+    def ladder(self) -> list[Stage]:
+        """The stages. A single dataset is a ladder of one, which has 10 steps if nothing gives a length."""
+        if self.stages is not None:
+            return self.stages
+        assert self.dataset is not None
+        epochs, steps = self.training.num_train_epochs, self.training.max_steps
+        if not (epochs or steps or self.training.max_tokens):
+            steps = 10
+        return [Stage.model_construct(name="train", dataset=self.dataset, epochs=epochs, max_steps=steps)]
+
+    @property
+    def weighted_rewards(self) -> list[Reward]:
+        return (self.rewards or [Reward(name="exact")]) if self.method == "grpo" else []
+
+    @property
+    def scheduler(self) -> str:
+        return self.training.lr_scheduler_type or ("cosine" if self.stages else "linear")
