@@ -1,0 +1,118 @@
+"""Sends a run's metrics to TensorBoard or Weights & Biases, as `runtime.report_to` asks.
+
+metrics.jsonl is the record. A tracker is a copy for watching, so its failure never stops the training.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Protocol
+
+from sealrun.errors import needs_extra
+from sealrun.plans.plan import Plan
+from sealrun.runs.interfaces import Progress, Update
+
+
+class _Tracker(Protocol):
+    def begin(self, step: int) -> None: ...
+
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def end(self) -> None: ...
+
+
+class _TensorBoard:
+    def __init__(self, plan: Plan) -> None:
+        with needs_extra("tensorboard", "runtime.report_to: tensorboard"):
+            from tensorboard.compat.proto import event_pb2
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        self.events, self.open, self.folder = event_pb2, EventFileWriter, plan.folder / "tensorboard"
+
+    def begin(self, step: int) -> None:
+        self.writer = self.open(str(self.folder), flush_secs=10)
+        # This event tells TensorBoard to forget what an earlier start logged past its last checkpoint.
+        start = self.events.SessionLog(status=self.events.SessionLog.START)
+        self.writer.add_event(self.events.Event(wall_time=time.time(), step=step + 1, session_log=start))
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        event = self.events.Event(wall_time=time.time(), step=step)
+        for name, value in values.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        self.writer.add_event(event)
+
+    def end(self) -> None:
+        self.writer.close()
+
+
+class _Wandb:
+    def __init__(self, plan: Plan) -> None:
+        with needs_extra("wandb", "runtime.report_to: wandb"):
+            import wandb
+        self.wandb, self.plan = wandb, plan
+
+    def begin(self, step: int) -> None:
+        plan = self.plan
+        self.run = self.wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "sealrun"),
+            id=plan.plan_id[:32],  # every start of the run adds to the same curves
+            resume="allow",
+            name=plan.folder.name,
+            dir=plan.folder,
+            config={"plan_id": plan.plan_id, **plan.recipe.model_dump(mode="json")},
+            settings=self.wandb.Settings(console="off"),
+        )
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self.run.log({"step": step, **values})
+
+    def end(self) -> None:
+        self.run.finish()
+
+
+_TRACKERS: dict[str, Callable[[Plan], _Tracker]] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
+
+
+class _Tracked(Progress):
+    def __init__(self, progress: Progress, trackers: dict[str, _Tracker]) -> None:
+        self.progress, self.trackers = progress, trackers
+        self.begun = False
+
+    def begin(self, step: int, total: int) -> None:
+        self.begun = True
+        self._each(lambda tracker: tracker.begin(step))
+        self.progress.begin(step, total)
+
+    def advance(self, step: int, update: Update, seconds: float) -> None:
+        self.progress.advance(step, update, seconds)
+        lines = [*update.logs.get("metrics.jsonl", []), update.evaluation]
+        values = {name: value for line in lines for name, value in line.items() if isinstance(value, int | float)}
+        values.pop("step", None)
+        if values:
+            self._each(lambda tracker: tracker.log(step, values))
+
+    def say(self, message: str) -> None:
+        self.progress.say(message)
+
+    def end(self) -> None:
+        self.progress.end()
+        if self.begun:
+            self.begun = False
+            self._each(lambda tracker: tracker.end())
+
+    def _each(self, call: Callable[[_Tracker], None]) -> None:
+        for name, tracker in list(self.trackers.items()):
+            try:
+                with redirect_stdout(sys.stderr):  # stdout belongs to --json
+                    call(tracker)
+            except Exception as error:
+                del self.trackers[name]
+                self.say(f"{name} failed, and gets no more metrics: {error}\nmetrics.jsonl still has them all.")
+
+
+def tracked(progress: Progress, plan: Plan) -> Progress:
+    """`progress`, which also feeds the plan's trackers. Nothing is written or sent before its `begin`."""
+    trackers: dict[str, _Tracker] = {name: _TRACKERS[name](plan) for name in plan.recipe.runtime.report_to}
+    return _Tracked(progress, trackers) if trackers else progress

@@ -1,0 +1,125 @@
+"""The blocks of a self-contained HTML page.
+
+Whatever is not `Markup` is escaped, so text from a user's file stays text. Pages hold no scripts.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from markupsafe import Markup
+
+Block = Markup | None
+"""None stands for a block that has nothing to show."""
+
+_PAGE = Markup("""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta name="generator" content="Sealrun">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{style}</style>
+</head>
+<body><main>
+<header><p class="kind">Sealrun · {kind}</p><h1>{title}</h1></header>
+{body}
+</main></body>
+</html>
+""")
+
+
+def page(kind: str, title: str, *blocks: Block) -> str:
+    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
+    html = str(_PAGE.format(kind=kind, title=title, style=style, body=_join(blocks)))
+    return html.encode(errors="replace").decode()  # JSON and file names can hold lone surrogates
+
+
+def section(title: str, *blocks: Block) -> Block:
+    """A section with no blocks is left out."""
+    return Markup("<section><h2>{}</h2>\n{}</section>").format(title, _join(blocks)) if any(blocks) else None
+
+
+def paragraph(text: str) -> Markup:
+    return Markup("<p>{}</p>").format(text)
+
+
+def notice(text: str, tone: str = "warning") -> Markup:
+    """`tone` is good, warning or bad."""
+    return Markup('<p class="notice {}">{}</p>').format(tone, text)
+
+
+def tiles(figures: Mapping[str, object]) -> Markup:
+    """The few figures that a reader wants first. Those that are None are left out."""
+    return _pairs("tiles", figures)
+
+
+def facts(values: Mapping[str, object]) -> Markup:
+    """Names with their values. Those that are None are left out."""
+    return _pairs("facts", values)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Block:
+    """A table with no rows is left out."""
+    body = _join(
+        Markup("<tr>{}</tr>").format(_join(Markup("<td>{}</td>").format(text(v)) for v in row)) for row in rows
+    )
+    head = _join(Markup('<th scope="col">{}</th>').format(name) for name in header)
+    frame = Markup('<div class="scroll"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>')
+    return frame.format(head, body) if body else None
+
+
+def folded(summary: str, *blocks: Block) -> Block:
+    """Blocks that open on a click."""
+    frame = Markup("<details><summary>{}</summary>\n{}</details>")
+    return frame.format(summary, _join(blocks)) if any(blocks) else None
+
+
+def side_by_side(*charts: Block) -> Block:
+    return Markup('<div class="charts">{}</div>').format(_join(charts)) if any(charts) else None
+
+
+def code(value: object) -> Markup:
+    """For hashes, paths and commands."""
+    return Markup("<code>{}</code>").format(value)
+
+
+def text(value: object) -> str:
+    """A value as a reader sees it: counts with commas, measurements to five digits, nothing as a dash."""
+    if value is None:
+        return "–"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def interval(low: float | None, high: float | None) -> str | None:
+    return None if low is None or high is None else f"{low:+.3g} to {high:+.3g}"
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _pairs(style: str, values: Mapping[str, object]) -> Markup:
+    pair = Markup("<div><dt>{}</dt><dd>{}</dd></div>")
+    pairs = (pair.format(name, text(value)) for name, value in values.items() if value is not None)
+    return Markup('<dl class="{}">{}</dl>').format(style, _join(pairs))
+
+
+def _join(blocks: Iterable[Block]) -> Markup:
+    return Markup("\n").join(block for block in blocks if block)
