@@ -1,0 +1,184 @@
+"""Seals: what they hold, how they are stored, and how files are checked against them."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import AfterValidator, ValidationError
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.runs.layout import SEAL
+from sealrun.settings import Section
+from sealrun.storage import Json, hash_file, hash_value, write_text
+
+FORMAT = 1
+
+
+def _stays_inside(name: str) -> str:
+    if "\0" in name or "\\" in name or {"", ".", ".."} & set(name.split("/")):
+        raise ValueError(f"names a path outside its folder ({name})")
+    return name
+
+
+InnerPath = Annotated[str, AfterValidator(_stays_inside)]
+
+
+class Digest(Section):
+    size: int
+    sha256: str
+
+
+class Stamped(Section):
+    """A stored document that carries its own hash, so that damage to it shows too."""
+
+    format: int = FORMAT
+    plan_id: str
+
+    @property
+    def sha256(self) -> str:
+        return hash_value(self.model_dump())
+
+    def text(self) -> str:
+        return json.dumps(self.model_dump() | {"sha256": self.sha256}, indent=2) + "\n"
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.text())
+
+
+class RunRecord(Stamped):
+    """run.json: what a start settles for all later ones. Each seal holds a copy."""
+
+    started: float
+    """The first start, in seconds since 1970."""
+    max_wall_seconds: float | None
+    environment: dict[str, str]
+    """The one that was last accepted."""
+    choices: Json | None = None
+
+
+class Seal(Stamped):
+    step: int
+    previous: str | None
+    plan_sha256: str
+    files: dict[InnerPath, Digest]
+    logs: dict[InnerPath, Digest]
+    """The length and hash of each append-only log so far."""
+
+
+class CheckpointSeal(Seal):
+    created: str
+    run: RunRecord
+    execution: Json
+    same_bits: bool
+    tokens: int
+    seconds: float
+    peak_memory_bytes: int
+    evaluation: dict[str, float]
+
+
+class FinalSeal(Seal):
+    """Covers result.json, run.json and model/."""
+
+    checkpoints: list[int]
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    kind: Literal["changed", "missing", "extra"]
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.kind}" + (f" ({self.detail})" if self.detail else "")
+
+
+class Damaged(SealrunError):
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__("; ".join(map(str, problems)))
+        self.problems = problems
+
+
+S = TypeVar("S", bound=Stamped)
+
+
+def parse_stamped(kind: type[S], content: bytes, name: str) -> S:
+    try:
+        document = json.loads(content)
+        stamp = document.pop("sha256")
+        if document["format"] > FORMAT and stamp == hash_value(document):
+            raise InputError(f"{name} has format {document['format']}, which is newer than ours. Upgrade Sealrun.")
+        stamped = kind.model_validate(document)
+        if stamped.text().encode() == content:
+            return stamped
+        detail = "it does not match its own hash"
+    except ValidationError as error:
+        detail = str(error.errors()[0].get("ctx", {}).get("error", "it is not as Sealrun writes it"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        detail = "it cannot be read"
+    raise Damaged([Problem(name, "changed", detail)])
+
+
+def read_stamped(kind: type[S], run: Path, path: Path) -> S:
+    name = path.relative_to(run).as_posix()
+    if path.is_symlink():
+        raise Damaged([Problem(name, "changed", "it is a link")])
+    if not path.is_file():
+        raise Damaged([Problem(name, "missing")])
+    return parse_stamped(kind, path.read_bytes(), name)
+
+
+def entries(folder: Path) -> list[str]:
+    """Every file and link under a folder. Links are not followed."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        found += [Path(parent, name).relative_to(folder).as_posix() for name in files + links]
+    return sorted(found)
+
+
+def digest_files(folder: Path, names: Iterable[str]) -> dict[str, Digest]:
+    def digest(name: str) -> tuple[str, Digest]:
+        path = folder / name
+        if path.is_symlink():
+            raise SealrunError(f"{path} is a link, which a seal cannot cover. Write the file itself.")
+        return name, Digest(size=path.stat().st_size, sha256=hash_file(path))
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(pool.map(digest, names))
+
+
+def compare_files(run: Path, sealed: Mapping[str, Digest], found: Iterable[str]) -> list[Problem]:
+    """Both `sealed` and `found` name files from the run's folder."""
+    present, problems, same_size = set(found), [], []
+    for name in sorted(present | sealed.keys()):
+        path = run / name
+        if name not in sealed:
+            problems.append(Problem(name, "extra"))
+        elif name not in present:
+            problems.append(Problem(name, "missing"))
+        elif path.is_symlink():
+            problems.append(Problem(name, "changed", "it is a link"))
+        elif (size := path.stat().st_size) != sealed[name].size:
+            problems.append(Problem(name, "changed", f"{size:,} bytes, sealed with {sealed[name].size:,}"))
+        else:
+            same_size.append(name)
+    digests = digest_files(run, same_size)
+    return problems + [Problem(name, "changed") for name in same_size if digests[name] != sealed[name]]
+
+
+def read_checkpoint(run: Path, checkpoint: Path, plan_id: str, step: int) -> CheckpointSeal:
+    """The seal of a checkpoint whose every file matches it. Raises Damaged otherwise."""
+    name = checkpoint.relative_to(run).as_posix()
+    if checkpoint.is_symlink():
+        raise Damaged([Problem(name, "changed", "it is a link")])
+    seal = read_stamped(CheckpointSeal, run, checkpoint / SEAL)
+    if (seal.plan_id, seal.step) != (plan_id, step):
+        raise Damaged([Problem(f"{name}/{SEAL}", "changed", f"it seals step {seal.step} of plan {seal.plan_id[:12]}")])
+    sealed = {f"{name}/{file}": digest for file, digest in seal.files.items()}
+    if problems := compare_files(run, sealed, (f"{name}/{file}" for file in entries(checkpoint) if file != SEAL)):
+        raise Damaged(problems)
+    return seal
