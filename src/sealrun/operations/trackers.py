@@ -14,6 +14,8 @@ from sealrun.errors import needs_extra
 from sealrun.plans.plan import Plan
 from sealrun.runs.interfaces import Progress, Update
 
+_FOLDER = "trackers"
+
 
 class _Tracker(Protocol):
     def begin(self, step: int) -> None: ...
@@ -28,7 +30,7 @@ class _TensorBoard:
         with needs_extra("tensorboard", "runtime.report_to: tensorboard"):
             from tensorboard.compat.proto import event_pb2
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
-        self.events, self.open, self.folder = event_pb2, EventFileWriter, plan.folder / "tensorboard"
+        self.events, self.open, self.folder = event_pb2, EventFileWriter, plan.folder / _FOLDER / "tensorboard"
 
     def begin(self, step: int) -> None:
         self.writer = self.open(str(self.folder), flush_secs=10)
@@ -54,12 +56,13 @@ class _Wandb:
 
     def begin(self, step: int) -> None:
         plan = self.plan
+        (plan.folder / _FOLDER).mkdir(exist_ok=True)
         self.run = self.wandb.init(
             project=os.environ.get("WANDB_PROJECT", "sealrun"),
             id=plan.plan_id[:32],  # every start of the run adds to the same curves
             resume="allow",
             name=plan.folder.name,
-            dir=plan.folder,
+            dir=plan.folder / _FOLDER,
             config={"plan_id": plan.plan_id, **plan.recipe.model_dump(mode="json")},
             settings=self.wandb.Settings(console="off"),
         )

@@ -46,7 +46,7 @@ def read_document(path: Path, overrides: Overrides | None = None) -> Json:
 def override(document: Json, overrides: Overrides) -> Json:
     """A copy with dotted keys set. A number in a key is a place in a list."""
     document = copy.deepcopy(document)
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
     for key, value in pairs:
         node: Any = document
         *parents, last = key.split(".")
@@ -78,7 +78,7 @@ def _slot(node: Any, part: str, key: str) -> str | int:
     raise InputError(f'{key} cannot be set: there is no "{part}" inside {_show(node)}. Check the key.')
 
 
-def _parse_override(text: str) -> tuple[str, Any]:
+def parse_override(text: str) -> tuple[str, Any]:
     key, separator, value = text.partition("=")
     if not separator or not key.strip():
         raise InputError(f"--set {text}: write it as key=value, such as training.max_steps=40.")

@@ -126,7 +126,7 @@ def read_plan(path: Path) -> Plan:
     try:
         then, now = Path(document["recipe"]["output_dir"]), file.resolve().parent
         if then != now and (now / "result.json").exists():
-            document = _follow(document, then, now)
+            document = follow(document, then, now)
             document["recipe"]["output_dir"] = str(now)
         plan = Plan.model_validate(document)
     except (KeyError, TypeError, ValidationError) as error:
@@ -150,12 +150,12 @@ def read_plan(path: Path) -> Plan:
     return plan
 
 
-def _follow(value: Any, then: Path, now: Path) -> Any:
+def follow(value: Any, then: Path, now: Path) -> Any:
     if isinstance(value, list):
-        return [_follow(item, then, now) for item in value]
+        return [follow(item, then, now) for item in value]
     if isinstance(value, dict):
         fixed = {"definition", "details", "origin", "config", "system", "notes"}
-        return {_follow(k, then, now): v if k in fixed else _follow(v, then, now) for k, v in value.items()}
+        return {follow(k, then, now): v if k in fixed else follow(v, then, now) for k, v in value.items()}
     if isinstance(value, str) and value.startswith("/"):
         file, separator, function = value.partition(".py:")
         path = moved(Path(file + ".py" if separator else value), then, now)

@@ -80,7 +80,7 @@ def paired_difference(a: Sequence[float], b: Sequence[float]) -> Paired:
 
 def student_difference(differences: Sequence[float]) -> Paired:
     interval, std = student_interval(differences), sample_std(differences)
-    if std:
+    if std and std > 1e-12 * abs(interval.mean):  # 0.3 − 0.2 and 0.2 − 0.1 differ by rounding alone
         from scipy.special import stdtr
 
         p_value = 2 * float(stdtr(interval.count - 1, -abs(interval.mean) / std * math.sqrt(interval.count)))
