@@ -1,0 +1,70 @@
+"""Saves a LoRA adapter over the pinned base, together with any adapter that it was trained on top of."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model_state_dict
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from sealrun.plans.pins import ModelPin
+from sealrun.storage import Json, read_json, write_json
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+_DOWN = (".lora_A.weight", ".lora_embedding_A")  # (rank, inputs)
+_UP = (".lora_B.weight", ".lora_embedding_B")  # (outputs, rank)
+_NOT_PLAIN = ("use_dora", "rank_pattern", "alpha_pattern", "target_parameters", "layer_replication")
+
+Weights = dict[str, torch.Tensor]
+
+
+def can_save_adapter(model: Any, pin: ModelPin) -> bool:
+    """Two adapters can be joined if each is a plain sum of low-rank products with one scale."""
+    if pin.adapter is None:
+        return True
+    with pin.adapter.opened() as folder, safe_open(folder / WEIGHTS_FILE, "pt") as file:
+        names, parent = list(file.keys()), read_json(folder / CONFIG_FILE)
+    plain = not any(config.get(key) for config in (parent, _config(model)) for key in _NOT_PLAIN)
+    return plain and all(name.endswith(_DOWN + _UP) for name in names)
+
+
+def save_adapter(model: Any, pin: ModelPin, folder: Path) -> None:
+    assert pin.weights is not None
+    config = _config(model) | {
+        "base_model_name_or_path": pin.weights.name,
+        "revision": pin.weights.commit,
+        "task_type": "CAUSAL_LM",
+        "inference_mode": True,
+    }
+    state = get_peft_model_state_dict(model, save_embedding_layers=False)
+    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    if pin.adapter:
+        with pin.adapter.opened() as parent:
+            parts = [(load_file(parent / WEIGHTS_FILE), read_json(parent / CONFIG_FILE)), (weights, config)]
+        weights, rank = _joined(parts), sum(settings["r"] for _, settings in parts)
+        modules = {name.removeprefix("base_model.model.").rpartition(".lora_")[0] for name in weights}
+        config = config | {"r": rank, "lora_alpha": rank, "use_rslora": False, "target_modules": sorted(modules)}
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    write_json(folder / CONFIG_FILE, dict(sorted(config.items())))
+
+
+def _config(model: Any) -> Json:
+    """PEFT keeps names in sets, whose order would differ from one process to the next."""
+    config = model.active_peft_config.to_dict()
+    return {key: sorted(value) if isinstance(value, set) else value for key, value in config.items()}
+
+
+def _joined(parts: list[tuple[Weights, Json]]) -> Weights:
+    """s₁B₁A₁ + s₂B₂A₂ = [s₁B₁ s₂B₂][A₁; A₂]. A layer that one part leaves alone gets zeros from it."""
+    joined = {}
+    for name, example in {name: tensor for weights, _ in parts for name, tensor in weights.items()}.items():
+        axis = int(name.endswith(_UP))
+        blocks = []
+        for weights, config in parts:
+            shape = [config["r"] if place == axis else size for place, size in enumerate(example.shape)]
+            scale = config["lora_alpha"] / (config["r"] ** 0.5 if config.get("use_rslora") else config["r"])
+            blocks.append(weights.get(name, torch.zeros(shape)).float() * (scale if axis else 1))
+        joined[name] = torch.cat(blocks, axis)
+    return joined

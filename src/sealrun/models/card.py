@@ -1,0 +1,52 @@
+"""The model card. It holds no path and no row, since cards get published."""
+
+import json
+from pathlib import Path
+
+from sealrun.plans.difference import flatten
+from sealrun.plans.plan import Plan
+from sealrun.storage import Json
+
+_LOAD_WHOLE = """from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
+_LOAD_ADAPTER = """from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer, GenerationConfig
+
+model = AutoPeftModelForCausalLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+# PEFT keeps the base's stop tokens, so pass these to generate() as generation_config.
+stops = GenerationConfig.from_pretrained(folder)"""
+
+
+def model_card(plan: Plan, origin: Json, *, adapter: bool) -> str:
+    base = plan.model.weights
+    header = [f"library_name: {'peft' if adapter else 'transformers'}", f"tags: [sealrun, {plan.recipe.method}]"]
+    if base and base.commit:
+        header.append(f"base_model: {json.dumps(base.name)}")
+        start = f"{base.name} at commit {base.commit}"
+    else:
+        start = f"the local model {json.dumps(Path(base.name).name)}" if base else "fresh weights"
+    facts = {
+        "plan_id": plan.plan_id,
+        "weights_sha256": origin["weights_sha256"],
+        "updates": plan.total_updates,
+        **flatten({key: value for key, value in plan.definition.items() if key not in {"model", "details"}}),
+        **flatten({"lineage": plan.lineage} if plan.lineage else {}),
+        **flatten({"environment": plan.environment}),
+    }
+    prompts = [name for name in ("tools", "system") if origin["prompts"][name]]
+    lines = [
+        *["---", *header, "---", ""],
+        f"# {'LoRA adapter' if adapter else 'Model'} {plan.plan_id[:12]}",
+        "",
+        f"Trained with Sealrun ({plan.recipe.method}) from {start}. The terms of the base and of the data apply.",
+        *["", "## Use", "", "```python", _LOAD_ADAPTER if adapter else _LOAD_WHOLE, "```", ""],
+        "Use the tokenizer, chat template and stop tokens in this folder: they are the ones that it was trained with.",
+        *[f"Give it the `{name}` that `sealrun.json` holds under `prompts`." for name in prompts],
+        *["", "## What made it", "", "```"],
+        *[f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items()],
+        "```",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,141 @@
+"""A dataset's tokens, made once, kept on disk by content, and read through a memory map."""
+
+import shutil
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from sealrun.data.dataset import Dataset
+from sealrun.data.rows import Row
+from sealrun.errors import InputError
+from sealrun.models.rendering import Renderer
+from sealrun.models.sequences import Sequence
+from sealrun.plans.environment import current_environment
+from sealrun.storage import Json, cache_folder, hash_file, hash_value, read_json, staged, write_json
+
+FORMAT = 1
+_ARRAYS = {"tokens": np.int32, "ends": np.int64, "lengths": np.int64}
+"""A row in `tokens` is, for each sequence: its two lengths, its ids, its trained indexes."""
+_SHOWN_ROWS = 20
+
+
+class TokenizedRows:
+    """`[i]` gives row i's sequences. A dropped row has none, and keeps its place."""
+
+    def __init__(self, folder: Path, limit: int | None) -> None:
+        self._tokens, self._ends, lengths = (np.memmap(folder / name, kind, "r") for name, kind in _ARRAYS.items())
+        self.lengths = np.asarray(lengths)
+        """Of each row's longest sequence, dropped or not."""
+        self._limit = limit
+        self.overlong = np.flatnonzero(self.lengths > limit) if limit is not None else np.empty(0, np.int64)
+        self.dropped = len(self.overlong)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> list[Sequence]:
+        index = range(len(self))[index]
+        if self._limit is not None and self.lengths[index] > self._limit:
+            return []
+        values = self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]].tolist()
+        sequences, start = [], 0
+        while start < len(values):
+            middle = start + 2 + values[start]
+            end = middle + values[start + 1]
+            sequences.append(Sequence(values[start + 2 : middle], values[middle:end]))
+            start = end
+        return sequences
+
+
+def tokenized(rows: Dataset[Row], renderer: Renderer, *, max_length: int | None, overlong: str) -> TokenizedRows:
+    tokens = _cached(rows, renderer, "targets", renderer.sequences, max_length)
+    if max_length is not None:
+        _apply_policy(rows, tokens, max_length, 0, overlong)
+    return tokens
+
+
+def prompted(
+    rows: Dataset[Row], renderer: Renderer, *, max_length: int | None, reserve: int, overlong: str
+) -> TokenizedRows:
+    """Each row's prompt alone, with room for a completion of `reserve` tokens."""
+    limit = None if max_length is None else max_length - reserve
+    tokens = _cached(rows, renderer, "prompts", lambda row: [Sequence(renderer.prompt(row), [])], limit)
+    if max_length is not None:
+        _apply_policy(rows, tokens, max_length, reserve, overlong)
+    return tokens
+
+
+def _apply_policy(rows: Dataset[Row], tokens: TokenizedRows, max_length: int, reserve: int, overlong: str) -> None:
+    some_fit = tokens.dropped < len(tokens)
+    if not tokens.dropped or (overlong == "drop" and some_fit):
+        return
+    first, *others = (rows[int(index)].place for index in tokens.overlong[:_SHOWN_ROWS])
+    length = int(tokens.lengths[tokens.overlong[0]])
+    problem = f"the prompt is {length:,} tokens long, its completion may take {reserve:,} more" if reserve else ""
+    problem = f"{problem or f'the row is {length:,} tokens long'}, and training.max_length is {max_length:,}"
+    if others:
+        shown = [place.removeprefix(first.rstrip("0123456789")) for place in others]
+        shown += ["…"] * (tokens.dropped > _SHOWN_ROWS)
+        problem += f" ({tokens.dropped - 1:,} more row{'s' * (len(others) > 1)} too: {', '.join(shown)})"
+    otherwise = 'or set data.overlong to "drop"' if some_fit else "or shorten the rows: none of them fits"
+    needed = int(tokens.lengths.max()) + reserve
+    raise InputError(f"{first}: {problem}.\nRaise training.max_length to {needed:,}, {otherwise}.")
+
+
+def _cached(
+    rows: Dataset[Row], renderer: Renderer, kind: str, convert: Callable[[Row], list[Sequence]], limit: int | None
+) -> TokenizedRows:
+    key = hash_value([FORMAT, kind, rows.sha256, renderer.sha256, current_environment()])
+    folder = cache_folder("tokens") / key
+    with FileLock(folder.with_suffix(".lock")):  # one worker writes, and the others wait for it
+        if (index := _whole_index(folder)) is None:
+            for leftover in [folder, *folder.parent.glob(f".{key}.*.partial")]:
+                shutil.rmtree(leftover, ignore_errors=True)
+            with staged(folder) as partial:
+                index = _write(partial, rows, renderer, convert)
+        renderer.row_notes += [note for note in index["notes"] if note not in renderer.row_notes]
+        return TokenizedRows(folder, limit)
+
+
+def _whole_index(folder: Path) -> Json | None:
+    try:
+        index = read_json(folder / "index.json", newest_format=FORMAT)
+        return index if index == _index(folder, index["notes"]) else None
+    except (InputError, OSError, KeyError):
+        return None
+
+
+def _index(folder: Path, notes: list[str]) -> Json:
+    return {"format": FORMAT, "notes": notes, "sha256": hash_value([notes, *(hash_file(folder / n) for n in _ARRAYS)])}
+
+
+def _write(folder: Path, rows: Dataset[Row], renderer: Renderer, convert: Callable[[Row], list[Sequence]]) -> Json:
+    folder.mkdir()
+    ends, lengths = array("q"), array("q")
+    problems: list[str] = []
+    refused = written = 0
+    with (folder / "tokens").open("wb") as file:
+        for row in rows:
+            try:
+                sequences = convert(row)
+            except InputError as error:
+                refused += 1
+                problems += [str(error)] * (refused <= _SHOWN_ROWS)
+                continue
+            values = array("i", [n for ids, trained in sequences for n in (len(ids), len(trained), *ids, *trained)])
+            file.write(values)
+            written += len(values)
+            ends.append(written)
+            lengths.append(max((len(sequence.ids) for sequence in sequences), default=0))
+        file.write(array("i", [0]))  # an empty file cannot be mapped
+    if problems:
+        more = [f"{refused - _SHOWN_ROWS:,} more rows have problems too."] * (refused > _SHOWN_ROWS)
+        raise InputError("\n".join(problems + more))
+    (folder / "ends").write_bytes(ends)
+    (folder / "lengths").write_bytes(lengths)
+    index = _index(folder, renderer.row_notes)
+    write_json(folder / "index.json", index)
+    return index
