@@ -1,0 +1,78 @@
+"""Loads the model that a plan pinned. No code from a model's folder is ever run."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
+
+from sealrun.errors import InputError
+from sealrun.plans.pins import TOKENIZER_FILES, ModelPin
+from sealrun.storage import derive_seed
+
+logging.disable_progress_bar()
+
+
+def choose_device(use_cpu: bool = False) -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() and not use_cpu else "cpu")
+
+
+def load_config(pin: ModelPin) -> Any:
+    try:
+        if pin.weights is None:
+            return AutoConfig.for_model(**pin.config or {})
+        with pin.weights.opened(TOKENIZER_FILES) as folder:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except InputError:
+        raise
+    except Exception as error:  # the validation of configurations has error classes of its own
+        raise _unusable(pin, error) from error
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_model(pin: ModelPin, device: torch.device, seed: int = 0) -> Any:
+    """A plain fp32 causal LM, with the pin's adapter merged in. `seed` decides fresh weights."""
+    config = load_config(pin)
+    try:
+        model = _weights(pin, config, seed)
+        if pin.adapter:
+            with pin.adapter.opened() as folder:
+                model = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+            model.requires_grad_(True)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise _unusable(pin, error) from error
+    return model.to(device).eval()
+
+
+def _weights(pin: ModelPin, config: Any, seed: int) -> Any:
+    if pin.weights is None:
+        torch.manual_seed(derive_seed(seed, "weights"))
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    with pin.weights.opened() as folder:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if pin.weights.commit is None:
+            for parameter in model.parameters():  # a weight that is mapped from its file would follow later edits
+                parameter.data = parameter.data.clone()
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}, which would be random")
+    return model
+
+
+def _unusable(pin: ModelPin, error: Exception) -> InputError:
+    place = f"model: {pin.weights.name}" if pin.weights else "model.config"
+    return InputError(
+        f"{place} does not load: {str(error)[:400].strip()}\n"
+        "Give a causal language model that transformers has built in, with whole .safetensors weights."
+    )

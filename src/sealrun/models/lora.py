@@ -1,0 +1,74 @@
+"""LoRA layers that pass over their activations fewer times than PEFT's, with the same parameters and maths."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import Linear
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from sealrun.errors import InputError, near_miss
+from sealrun.plans.recipe import LoraSettings
+from sealrun.storage import derive_seed
+
+
+def add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
+    """A PeftModel around `model`, with a fresh adapter that depends on `seed` alone."""
+    targets = settings.target_modules
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding | Conv1D)]
+    for target in targets if isinstance(targets, list) else []:
+        if not any(name == target or name.endswith("." + target) for name in layers):
+            hint = near_miss(target, {name.rpartition(".")[2] for name in layers})
+            raise InputError(f'lora.target_modules: the model has no layer "{target}". {hint}')
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.r,
+        lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    torch.manual_seed(derive_seed(seed, "lora"))
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f'lora.target_modules: {error}\nUse "all-linear", or a list of layer names.') from error
+
+
+def fuse_adapters(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant:
+            layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    base, name = layer.base_layer, layer.active_adapters[0]
+    drops = layer.training and not isinstance(layer.lora_dropout[name], nn.Identity)
+    if drops or layer.disable_adapters or layer.merged or torch.is_autocast_enabled(inputs.device.type):
+        outputs: Tensor = Linear.forward(layer, inputs)
+        return outputs
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    outputs = _Adapted.apply(inputs.flatten(0, -2), base.weight, base.bias, down, up, layer.scaling[name])
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class _Adapted(torch.autograd.Function):
+    """The low-rank products accumulate into the results of the frozen ones, in both directions."""
+
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        narrow = inputs @ down.T  # [tokens, rank]
+        context.save_for_backward(inputs, weight, down, up, narrow)
+        context.scale = scale
+        return nn.functional.linear(inputs, weight, bias).addmm_(narrow, up.T, alpha=scale)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (outputs,), (inputs, weight, down, up, narrow) = gradients, context.saved_tensors
+        to_narrow = (outputs @ up).mul_(context.scale)
+        to_inputs = (outputs @ weight).addmm_(to_narrow, down) if context.needs_input_grad[0] else None
+        return to_inputs, None, None, to_narrow.T @ inputs, outputs.T @ (narrow * context.scale), None

@@ -1,0 +1,140 @@
+import copy
+import random
+
+import pytest
+import torch
+from support.tiny import VOCABULARY, tiny_model
+
+from sealrun.errors import InputError
+from sealrun.models.lora import add_adapter
+from sealrun.models.network import Network
+from sealrun.models.sequences import Sequence
+from sealrun.plans.recipe import LoraSettings
+
+TREE_FAMILIES = ["llama", "qwen3", "gemma3_text", "gpt2", "mistral", "granite"]
+
+
+def branching(seed=0):
+    """Two prompts under one long prefix, a repeated row, a row inside another, and a long one that shares nothing."""
+    draw = random.Random(seed)
+
+    def text(length):
+        return [draw.randrange(VOCABULARY) for _ in range(length)]
+
+    system = text(40)
+    prompts = [system + text(20), system + text(17)]
+    rows = [(prompt, text(draw.randint(3, 25))) for prompt in prompts for _ in range(3)]
+    rows += [rows[0], (rows[1][0], rows[1][1][:2]), (text(5), text(300)), (system, text(290))]
+    return [Sequence(prompt + end, list(range(len(prompt), len(prompt + end)))) for prompt, end in rows]
+
+
+def with_adapter(model):
+    model = add_adapter(model, LoraSettings(r=4, alpha=8), seed=0)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def gradient(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def one_row_at_a_time(model, sequences, temperature=1.0):
+    total = 0.0
+    for weight, (ids, trained) in enumerate(sequences, 1):
+        logprobs = (model(torch.tensor([ids])).logits[0] / temperature).log_softmax(-1)
+        loss = -weight * logprobs[[place - 1 for place in trained], [ids[place] for place in trained]].sum()
+        loss.backward()
+        total += loss.item()
+    return total, gradient(model)
+
+
+def through(network, sequences, temperature=1.0):
+    def loss(indexes, logprobs):
+        weights = [index + 1.0 for index in indexes for _ in sequences[index].trained]
+        return -(torch.tensor(weights) * logprobs).sum()
+
+    return network.backward(sequences, loss, temperature), gradient(network.model)
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert found[0] == pytest.approx(expected[0], rel=tolerance)
+    assert (found[1] - expected[1]).norm() <= tolerance * expected[1].norm()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", TREE_FAMILIES)
+def test_tree_gradients_equal_plain_ones_however_the_passes_are_cut(family, lora):
+    model = with_adapter(tiny_model(family)) if lora else tiny_model(family)
+    expected = one_row_at_a_time(copy.deepcopy(model), branching(), temperature=0.7)
+    for limits in ({"max_tokens": 4096}, {"max_tokens": 30}, {"max_examples": 2}):
+        network = Network(copy.deepcopy(model), **limits)
+        assert (network.path, network.reason) == ("tree", None)
+        assert_same(through(network, branching(), temperature=0.7), expected)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_gradient_checkpointing_keeps_the_gradient_of_trunks(lora):
+    model = with_adapter(tiny_model()) if lora else tiny_model()
+    expected = one_row_at_a_time(copy.deepcopy(model), branching())
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same(through(Network(model, max_tokens=30).train(), branching()), expected)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_logits_in_chunks_give_the_same_gradient(lora, monkeypatch):
+    monkeypatch.setattr("sealrun.models.head._LOGITS_PER_CHUNK", 1)
+    model = with_adapter(tiny_model()) if lora else tiny_model()
+    expected = one_row_at_a_time(copy.deepcopy(model), branching())
+    assert_same(through(Network(model, max_tokens=4096), branching()), expected)
+
+
+def test_bf16_stays_near_fp32_and_keeps_fp32_gradients():
+    model = with_adapter(tiny_model("qwen3"))
+    expected = one_row_at_a_time(copy.deepcopy(model), branching()[:6])
+    found = through(Network(model, bf16=True, max_tokens=30), branching()[:6])
+    assert found[1].dtype == torch.float32
+    assert found[0] != pytest.approx(expected[0], rel=1e-6)
+    assert_same(found, expected, tolerance=0.05)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "mamba", "gemma2"])
+def test_a_model_that_a_tree_would_get_wrong_takes_the_plain_path(family):
+    model, sequences = tiny_model(family), branching()[:3]
+    expected = one_row_at_a_time(copy.deepcopy(model), sequences)
+    network = Network(model)
+    assert network.path == "plain" and network.reason
+    assert_same(through(network, sequences), expected)
+
+
+def test_the_probe_catches_a_scaling_that_the_configuration_does_not_name():
+    model = tiny_model()
+    model.register_forward_hook(lambda module, inputs, outputs: outputs.update(logits=outputs.logits * 1.05))
+    model.register_forward_hook(lambda module, inputs, outputs: setattr(outputs, "logits", outputs["logits"]))
+    assert "probe" in Network(model).reason
+
+
+def test_a_window_that_the_model_ignores_is_not_applied():
+    assert Network(tiny_model(sliding_window=12)).path == "plain"
+
+
+def test_a_prefix_longer_than_a_pass_is_computed_once():
+    prefix = list(range(3, 203))
+    sequences = [Sequence([*prefix, n, n, n, n], [201, 202, 203]) for n in range(20)]
+    network, computed = Network(tiny_model(), max_tokens=16), []
+    network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    through(network, sequences)
+    assert len(computed) > 2 and sum(computed) == 200 + 20 * 3
+
+
+def test_the_model_still_works_by_itself():
+    model, ids = tiny_model("gemma3_text"), torch.tensor([branching()[0].ids])
+    before = model(ids).logits
+    Network(model)
+    assert torch.equal(model(ids).logits, before)
+
+
+def test_a_misspelt_lora_target_is_refused_beside_a_good_one():
+    with pytest.raises(InputError, match='Did you mean "v_proj"'):
+        add_adapter(tiny_model(), LoraSettings(target_modules=["q_proj", "v_porj"]), seed=0)
