@@ -143,7 +143,7 @@ class TemplateSettings(Section):
 
 class RuntimeSettings(Section):
     engine: Literal["sealrun", "trl"] = "sealrun"
-    max_tokens_per_pass: Count = 2048
+    max_tokens_per_pass: Count | None = None
     max_examples_per_pass: Count | None = None
     max_invocation_seconds: Positive | None = None
     max_wall_seconds: Positive | None = None
