@@ -1,3 +1,84 @@
+"""`sealrun status` and `sealrun verify`."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from sealrun.cli.output import JsonFlag, show, table
+from sealrun.storage import Json
+
 commands = typer.Typer()
+Run = Annotated[Path, typer.Argument(help="A run's folder.")]
+
+
+@commands.command()
+def status(run: Run, as_json: JsonFlag = False) -> None:
+    """Show where a run stands."""
+    from sealrun.runs.status import run_status
+
+    show(run_status(run), as_json, _describe_status)
+
+
+@commands.command()
+def verify(
+    run: Run,
+    replay: Annotated[bool, typer.Option("--replay", help="Also train again from a checkpoint to the next.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check a run against its seals, and name any changed, missing or extra file."""
+    from sealrun.operations import verification
+
+    result = verification.verify(run, replay=replay)
+    show(result, as_json, _describe_verification)
+    if not result["ok"]:
+        raise typer.Exit(1)
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _describe_status(status: Json) -> Iterator[str]:
+    state = status["status"]
+    yield f"{status['run']}: {state}, {status['steps']:,} of {status['total_updates']:,} updates"
+    numbers = {"loss": status["loss"], **(status.get("metrics") or {})}
+    best, left, job = status.get("best"), status["seconds_left"], status.get("slurm")
+    facts = {
+        "plan": status["plan_id"],
+        "slurm job": job and f"{job['id']} ({job['state']})",
+        "cause": status.get("error") or status.get("reason"),
+        "metrics": ", ".join(f"{name} {value:.4g}" for name, value in numbers.items() if isinstance(value, float)),
+        "time": status.get("seconds")
+        and _duration(status["seconds"]) + (f", about {_duration(left)} left" if left else ""),
+        "deadline": state != "completed" and status.get("deadline"),
+        "starts": status["starts"],
+        "checkpoints": ", ".join(map(str, status["checkpoints"])) or "none",
+        "best": best and f"step {best['step']:,}",
+        "weights": status.get("weights_sha256"),
+        "same bits": status.get("same_bits") is False and "not claimed: see events.jsonl for what changed",
+    }
+    yield from (f"  {name:<12}{value}" for name, value in facts.items() if value)
+    if len(status["stages"]) > 1:
+        rows = [(s["name"], s["tier"] or "", f"{s['done']:,} of {s['updates']:,}") for s in status["stages"]]
+        yield from ["", *table(["stage", "tier", "updates"], rows)]
+    if state != "completed" and status["events"]:
+        yield from ["", *(f"{event['time']}  {str(event['message']).splitlines()[0]}" for event in status["events"])]
+    if state in {"paused", "interrupted"} and not (job and job["queued"]):
+        yield f"\nThe command that started it goes on after step {max(status['checkpoints'], default=0):,}."
+
+
+def _describe_verification(result: Json) -> Iterator[str]:
+    counts = f"{result['seals']:,} seals and {len(result['checkpoints']):,} checkpoints, up to step {result['steps']:,}"
+    yield f"{result['run']}: {'verified' if result['ok'] else 'FAILED'} ({counts})"
+    replay = result.get("replay") or {}
+    problems = result["problems"] + [item for item in replay.get("problems", []) if item not in result["problems"]]
+    for problem in problems:
+        yield f"  {problem['kind']:<8} {problem['path']}" + (f" ({problem['detail']})" if problem["detail"] else "")
+    if replay:
+        outcome = "the same bytes" if replay["ok"] else "other bytes"
+        yield f"Training again from step {replay['from_step']:,} to {replay['to_step']:,} gave {outcome}."
+        if not replay["ok"]:
+            yield from (f"  This replay differs from the run in {change}" for change in replay["execution_changes"])

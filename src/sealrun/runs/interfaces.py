@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from sealrun.errors import SealrunError
 from sealrun.storage import Json
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Team(Protocol):
     size: int
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, in rank order, on every worker."""
+        """Every worker's value, in rank order, on every worker. It raises if one of them has exited."""
 
 
 class Alone:
@@ -89,3 +90,7 @@ class Progress:
 
     def end(self) -> None:
         pass
+
+
+class Diverged(SealrunError):
+    """A stepper met a non-finite number. Unlike a crash, another try would end the same way."""

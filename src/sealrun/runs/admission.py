@@ -1,0 +1,80 @@
+"""Decides whether a job may use a folder, and settles the run's record."""
+
+from contextlib import suppress
+
+from sealrun.errors import InputError
+from sealrun.plans.difference import differences
+from sealrun.runs import layout
+from sealrun.runs.interfaces import Notify
+from sealrun.runs.job import Job
+from sealrun.runs.seals import FORMAT, Damaged, RunRecord, read_stamped
+from sealrun.storage import read_json
+
+
+def require_own_folder(job: Job) -> None:
+    """The folder must be empty, or hold this plan's run."""
+    folder = job.folder
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"output_dir {folder} is a file. Name a folder for the run.")
+    if (folder / layout.PLAN).exists():
+        stored = read_json(folder / layout.PLAN, newest_format=FORMAT)
+        if stored.get("plan_id") != job.plan_id:
+            changes = differences(stored.get("definition") or {}, job.plan["definition"])
+            raise InputError(
+                "\n  ".join([f"{folder} holds a run of another plan. What differs:", *changes])
+                + "\nPut that back to resume the run, or choose another output_dir."
+            )
+    elif (record := stored_record(job)) is None or record.plan_id != job.plan_id:
+        names = sorted(path.name for path in folder.glob("*"))
+        if others := [name for name in names if name not in layout.NOT_CONTENT and not layout.is_unfinished(name)]:
+            more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
+            raise InputError(
+                f"{folder} holds files that are not this run's ({', '.join(others[:3])}{more}), and is left as it is.\n"
+                "Choose an empty or new output_dir."
+            )
+
+
+def stored_record(job: Job) -> RunRecord | None:
+    with suppress(Damaged):
+        return read_stamped(RunRecord, job.folder, job.folder / layout.RECORD)
+    return None
+
+
+def first_record(job: Job) -> RunRecord:
+    return RunRecord(
+        plan_id=job.plan_id,
+        started=job.invoked,
+        max_wall_seconds=job.max_wall_seconds,
+        environment=job.plan["environment"],
+    )
+
+
+def accept_environment(job: Job, record: RunRecord, notify: Notify) -> RunRecord:
+    changes = differences(record.environment, job.environment)
+    if not changes:
+        return record
+    if not job.allow_environment_change:
+        since = "this plan was made" if record.choices is None else f"{job.folder} last ran"
+        raise InputError(
+            "\n  ".join([f"The code or the libraries have changed since {since}:", *changes])
+            + "\nGo back to those versions, or give --allow-environment-change, which the run records."
+        )
+    notify("environment_changed", f"Going on with other code or libraries: {'; '.join(changes)}.", changes=changes)
+    return record.model_copy(update={"environment": job.environment})
+
+
+def accept_deadline(job: Job, record: RunRecord, notify: Notify) -> RunRecord:
+    """A deadline can be added later, but editing the recipe does not move or lift one."""
+    fixed, asked = record.max_wall_seconds, job.max_wall_seconds
+    if fixed == asked:
+        return record
+    if fixed is not None and not job.allow_environment_change:
+        notify(
+            "deadline_kept",
+            f"runtime.max_wall_seconds stays {fixed:g}, as fixed at the run's first start. "
+            "To change it, give --allow-environment-change.",
+        )
+        return record
+    shown = "lifted" if asked is None else f"now {asked:g}, counted from the run's first start"
+    notify("deadline_changed", f"runtime.max_wall_seconds is {shown}.", before=fixed, after=asked)
+    return record.model_copy(update={"max_wall_seconds": asked})

@@ -1,0 +1,91 @@
+"""Seals checkpoints, and decides which of them stay."""
+
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from sealrun.runs import layout
+from sealrun.runs.job import Goal, Job
+from sealrun.runs.seals import CheckpointSeal, digest_files, entries
+from sealrun.storage import staged, sync
+
+_WORTH_OVERLAPPING = 32 << 20
+
+
+class Sealer:
+    """Training waits only while the files are written. Hashing, syncing and renaming go on beside it."""
+
+    def __init__(self, run: Path, on_sealed: Callable[[CheckpointSeal], None]) -> None:
+        self._run, self._on_sealed = run, on_sealed
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sealer")
+        self._pending: Future[None] | None = None
+        self._staging = ExitStack()
+
+    def begin(self, step: int) -> Path:
+        """The folder to write into."""
+        self.wait()
+        partial = self._staging.enter_context(staged(layout.checkpoint_path(self._run, step)))
+        partial.mkdir()
+        return partial
+
+    def commit(self, partial: Path, draft: CheckpointSeal) -> None:
+        """`draft` is the seal but for its files."""
+        names = entries(partial)
+        size = sum((partial / name).lstat().st_size for name in names)
+        self._pending = self._thread.submit(self._seal, self._staging.pop_all(), partial, names, draft)
+        if size < _WORTH_OVERLAPPING:
+            self.wait()
+
+    def _seal(self, staging: ExitStack, partial: Path, names: list[str], draft: CheckpointSeal) -> None:
+        with staging:
+            seal = draft.model_copy(update={"files": digest_files(partial, names)})
+            for name in seal.logs:
+                sync(self._run / name)
+            (partial / layout.SEAL).write_bytes(seal.text().encode())
+        seal.write(layout.seal_copy_path(self._run, seal.step))
+        self._on_sealed(seal)
+
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def wait(self) -> None:
+        """Raises what went wrong with the last seal."""
+        if pending := self._pending:
+            pending.exception()  # an interruption here must leave it pending
+            self._pending = None
+            pending.result()
+
+    def abandon(self, error: BaseException) -> None:
+        """Removes a folder that was begun and not committed."""
+        self._staging.__exit__(type(error), error, None)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def ranked(seals: Iterable[CheckpointSeal], goal: Goal | None) -> list[CheckpointSeal]:
+    """The evaluated ones, best first. The earlier one wins a tie."""
+    if goal is None:
+        return []
+    metric, sign = goal[0], 1 if goal[1] == "min" else -1
+    scored = [seal for seal in seals if metric in seal.evaluation]
+    return sorted(scored, key=lambda seal: (sign * seal.evaluation[metric], seal.step))
+
+
+def retained(job: Job, seals: Mapping[int, CheckpointSeal], *, finished: bool = False) -> set[int]:
+    """Which of these checkpoints stay: the newest, the best, and those that end a stage."""
+    steps, keep = sorted(seals), job.checkpoint.keep
+    kept = set(job.boundaries) & set(steps)
+    if keep or not finished:
+        kept |= {*steps[-max(keep, 1) :], *(seal.step for seal in ranked(seals.values(), job.best)[:1])}
+    return kept
+
+
+def remove_checkpoint(run: Path, step: int) -> None:
+    """It is renamed first, so that a kill leaves no half of a checkpoint under its name."""
+    path = layout.checkpoint_path(run, step)
+    if path.exists():
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))

@@ -1,0 +1,37 @@
+"""Turns whatever stopped a run into an error for the user, and carries it from a worker to the leader."""
+
+import errno
+from contextlib import suppress
+from pathlib import Path
+
+from sealrun.errors import SealrunError
+from sealrun.runs.layout import FAILURES
+
+
+def explain(error: BaseException, run: Path) -> SealrunError:
+    if isinstance(error, SealrunError):
+        return error
+    # safetensors reports the operating system's error as text only.
+    if getattr(error, "errno", None) in {errno.ENOSPC, errno.EDQUOT} or "No space left on device" in str(error):
+        return SealrunError(
+            f"The disk is full ({error}). The earlier checkpoints of {run} are whole.\n"
+            "Free some space, and run the same command again."
+        )
+    return SealrunError(
+        f"{type(error).__name__}: {error}\n"
+        f"The traceback is in {run / 'events.jsonl'}. The same command goes on from the last checkpoint."
+    )
+
+
+def leave_cause(run: Path, rank: int, error: SealrunError) -> None:
+    """The leader may be waiting for this worker in a collective, and then learns only that it has gone."""
+    with suppress(OSError):
+        (run / FAILURES).mkdir(exist_ok=True)
+        (run / FAILURES / str(rank)).write_text(str(error), errors="replace")
+
+
+def first_cause(run: Path) -> SealrunError | None:
+    with suppress(OSError, ValueError):
+        path = min((run / FAILURES).iterdir(), key=lambda path: path.stat().st_mtime_ns)
+        return SealrunError(f"Worker {path.name} failed: {path.read_text()}")
+    return None

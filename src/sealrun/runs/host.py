@@ -1,0 +1,46 @@
+"""What the driver needs from the place where it runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sealrun.runs.interfaces import Notify, Update
+from sealrun.storage import Json
+
+
+class Host:
+    """A plain machine, which asks nothing and keeps no copy. Only the leading worker calls its host."""
+
+    def open(self, notify: Notify) -> None:
+        """The first call. `notify` may be called from any thread."""
+
+    def describe(self) -> Json:
+        """Which allocation this is, for the record of this start."""
+        return {}
+
+    def restore(self, step: int | None) -> bool:
+        """Replaces the folder's state by a newer copy, if there is one, and says whether it did.
+
+        `step` is that of the folder's newest whole checkpoint: 0 if there is none, None if no run began here.
+        """
+        return False
+
+    def pause_reason(self) -> str | None:
+        """Asked after every update, so it must not wait."""
+        return None
+
+    def report(self, step: int, update: Update) -> None:
+        pass
+
+    def publish(self) -> None:
+        """The folder holds something new. This returns at once, and may be called from any thread."""
+
+    @contextmanager
+    def reading(self) -> Iterator[set[int]]:
+        """The checkpoints that are being copied. No other copy begins while this is held."""
+        yield set()
+
+    def flush(self) -> None:
+        """Waits until what was published has arrived, or has failed to."""
+
+    def close(self, result: Json) -> None:
+        """The last call. The result is empty if the start was refused."""

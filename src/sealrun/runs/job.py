@@ -1,0 +1,47 @@
+"""What the driver is asked to run."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import Literal
+
+from sealrun.plans.cluster import CheckpointSettings
+from sealrun.storage import Json
+
+Goal = tuple[str, Literal["min", "max"]]
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Json
+    """The content of plan.json: at least plan_id, definition, total_updates, stages and environment."""
+    folder: Path
+    environment: dict[str, str]
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    max_invocation_seconds: float | None = None
+    max_wall_seconds: float | None = None
+    best: Goal | None = None
+    """The dev metric that decides which checkpoint is the best."""
+    finish_with_best: bool = False
+    restart: bool = False
+    """Start from the beginning if no checkpoint verifies. It never discards a whole one."""
+    allow_environment_change: bool = False
+    pause_after: int | None = None
+    """Pause when this invocation has done that update."""
+    invoked: float = field(default_factory=time.time)
+    """When this invocation began, in seconds since 1970. Both budgets count from it."""
+
+    @property
+    def plan_id(self) -> str:
+        return str(self.plan["plan_id"])
+
+    @property
+    def total(self) -> int:
+        return int(self.plan["total_updates"])
+
+    @property
+    def boundaries(self) -> list[int]:
+        """The last step of each stage of a ladder."""
+        ends = list(accumulate(stage["updates"] for stage in self.plan["stages"]))
+        return ends if len(ends) > 1 else []

@@ -1,0 +1,77 @@
+"""Trains again from one checkpoint to the next, and compares what comes out with the seal."""
+
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from sealrun.errors import InputError
+from sealrun.plans.difference import differences
+from sealrun.runs import layout
+from sealrun.runs.interfaces import Alone, MakeStepper, Team
+from sealrun.runs.logs import RunningDigest, encode
+from sealrun.runs.resume import sealed_chain
+from sealrun.runs.seals import CheckpointSeal, Problem, digest_files, entries, read_checkpoint
+from sealrun.storage import Json, read_json
+
+
+def last_stretch(folder: Path) -> tuple[CheckpointSeal | None, CheckpointSeal]:
+    """The newest checkpoint that has a seal after it, or else the beginning, and that next seal."""
+    layout.require_run(folder)
+    chain = sealed_chain(folder, str(read_json(folder / layout.PLAN).get("plan_id")))
+    if not chain:
+        raise InputError(f"{folder} has no seal yet, so there is nothing to replay. Train it further first.")
+    start = max((s for s in layout.steps_in(folder / layout.CHECKPOINTS) if s in chain and s < max(chain)), default=0)
+    return chain.get(start), chain[min(step for step in chain if step > start)]
+
+
+def replay(folder: Path, make_stepper: MakeStepper, team: Team | None = None) -> Json:
+    """Leaves the run as it is. `execution_changes` lists what may explain a mismatch."""
+    team = team or Alone()
+    start, end = last_stretch(folder)
+    stepper = make_stepper(end.run.choices or {}, _say_nothing)
+    logs: dict[str, RunningDigest] = {}
+    if start:
+        checkpoint = layout.checkpoint_path(folder, start.step)
+        read_checkpoint(folder, checkpoint, start.plan_id, start.step)
+        stepper.load(checkpoint)
+        logs = {name: RunningDigest().read(folder / name, digest.size) for name, digest in start.logs.items()}
+    first = start.step if start else 0
+    for step in range(first + 1, end.step + 1):
+        for name, lines in stepper.advance(step).logs.items():
+            if lines:
+                logs.setdefault(name, RunningDigest()).add(encode(lines))
+
+    # The run's folder is the one place that workers on several machines are sure to share.
+    parent = folder if team.size > 1 else None
+    made = tempfile.mkdtemp(prefix=".replay.", suffix=".partial", dir=parent) if team.rank == 0 else ""
+    scratch = Path(team.gather(made)[0])
+    try:
+        stepper.save(scratch)
+        team.gather(None)
+        problems = _compare(scratch, logs, end) if team.rank == 0 else []
+    finally:
+        if team.rank == 0:
+            shutil.rmtree(scratch)
+    problems = team.gather(problems)[0]
+    return {
+        "ok": not problems,
+        "from_step": first,
+        "to_step": end.step,
+        "files": len(end.files),
+        "problems": problems,
+        "execution_changes": differences(end.execution, stepper.execution | {"workers": team.size}),
+    }
+
+
+def _compare(scratch: Path, logs: dict[str, RunningDigest], seal: CheckpointSeal) -> list[Json]:
+    prefix = f"{layout.CHECKPOINTS}/{layout.step_name(seal.step)}/"
+    sealed = {prefix + name: digest for name, digest in seal.files.items()} | seal.logs
+    again = {prefix + name: digest for name, digest in digest_files(scratch, entries(scratch)).items()}
+    again |= {name: running.digest for name, running in logs.items()}
+    differing = [name for name in sorted(sealed.keys() | again.keys()) if sealed.get(name) != again.get(name)]
+    return [asdict(Problem(name, "changed", "training again gave other bytes")) for name in differing]
+
+
+def _say_nothing(kind: str, message: str, /, **details: object) -> None:
+    pass

@@ -1,0 +1,235 @@
+"""One invocation of a run, for whoever owns the loop: our driver, or a Trainer through its callback.
+
+Every worker makes every call, in this order:
+
+    open, begin, then for each update log, decide and perhaps seal, then pause or finish, and close.
+
+After an exception, call `fail` before `close`.
+"""
+
+import resource
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar, cast
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.runs import failures, layout
+from sealrun.runs.events import Events
+from sealrun.runs.host import Host
+from sealrun.runs.interfaces import Alone, Diverged, Progress, Team, Update
+from sealrun.runs.job import Job
+from sealrun.runs.keeper import Keeper
+from sealrun.runs.pace import DeadlinePassed, require_time_left
+from sealrun.runs.signals import catch_signals
+from sealrun.storage import Json, staged
+
+T = TypeVar("T")
+_DEADLINE = "runtime.max_wall_seconds"
+
+
+@dataclass(frozen=True)
+class Decision:
+    seal: bool
+    pause: str | None
+    """The reason to stop here, if there is one."""
+
+
+class Session:
+    def __init__(
+        self, job: Job, *, host: Host | None = None, team: Team | None = None, progress: Progress | None = None
+    ) -> None:
+        self.job, self.team, self._host = job, team or Alone(), host or Host()
+        self._leads = self.team.rank == 0
+        self._progress = progress if progress and self._leads else Progress()
+        self._events = Events(job.folder, self._progress)
+        self._keeper = Keeper(job, self._host, self._events)
+        self._cleanup = ExitStack()
+        self._told_everyone: BaseException | None = None
+        self.notify = self._events.notify
+        self.result: Json = {}
+        self.step = 0
+        self.choices: Json = {}
+
+    def _lead(self, work: Callable[[], T]) -> T:
+        """The leader does the work. Every worker gets its value, or its error."""
+        value, problem, cause = None, None, None
+        if self._leads:
+            try:
+                value = work()
+            except Exception as error:
+                cause, problem = error, failures.explain(error, self.job.folder)
+        value, shared = self.team.gather((value, problem and (isinstance(problem, InputError), str(problem))))[0]
+        if shared:
+            self._told_everyone = cause or (InputError if shared[0] else SealrunError)(shared[1])
+            raise self._told_everyone
+        return cast(T, value)
+
+    def open(self) -> None:
+        """Takes the folder. Afterwards `result` is set if the run had finished; else go on from `checkpoint`."""
+        self.signals = self._cleanup.enter_context(catch_signals())
+        if self._leads:
+            self._cleanup.callback(self._keeper.release)
+            self._cleanup.callback(lambda: self._host.close(self.result))
+        self.result, self.step, self.choices = self._lead(self._open)
+        if self._leads:
+            # The host's client may have put handlers of its own in place of ours.
+            self._cleanup.enter_context(catch_signals())
+        if self.result:
+            self._progress.say(f"{self.job.folder} is already finished. Nothing was changed.")
+            self._end(lambda: self.result)
+
+    def _open(self) -> tuple[Json, int, Json]:
+        return self._keeper.open() or {}, self._keeper.step, self._keeper.record.choices or {}
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """Just after `open`, the verified checkpoint to load."""
+        return layout.checkpoint_path(self.job.folder, self.step) if self.step else None
+
+    def begin(self, choices: Json, execution: Json) -> str | None:
+        """Call it when the state is loaded. It returns a reason to pause, if one came meanwhile."""
+        self._lead(lambda: self._keeper.begin(choices, execution | {"workers": self.team.size}))
+        self._progress.begin(self.step, self.job.total)
+        self._cleanup.callback(self._progress.end)
+        self._clock = time.monotonic()
+        return self._agreed(lambda: self._lead_reason(fresh=True))
+
+    def log(self, step: int, update: Update) -> None:
+        """Records update `step`. Another call for the same step adds to it."""
+        now, advanced = time.monotonic(), step != self.step
+        seconds, self._clock, self.step = now - self._clock, now, step
+        if self._leads:
+            self._keeper.log(step, update, seconds)
+            if advanced:
+                self._keeper.pace.updated(seconds)
+                self._progress.advance(step, update, seconds)
+
+    def decide(self) -> Decision:
+        """What to do after the update that was just logged. It is the same on every worker."""
+        ours = (self._keeper.seal_is_due(), self._lead_reason()) if self._leads else (False, None)
+        answers = self.team.gather((ours[0], ours[1] or self.signals.received))
+        reason = next((reason for _, reason in answers if reason), None) if self.step < self.job.total else None
+        return Decision(seal=answers[0][0] or reason is not None, pause=reason)
+
+    def _agreed(self, lead_reason: Callable[[], str | None]) -> str | None:
+        reasons = self.team.gather((lead_reason() if self._leads else None) or self.signals.received)
+        return next(filter(None, reasons), None) if self.step < self.job.total else None
+
+    def _lead_reason(self, *, fresh: bool = False) -> str | None:
+        try:
+            require_time_left(self._keeper.record)
+        except DeadlinePassed:
+            return _DEADLINE
+        if reason := self._host.pause_reason():
+            return reason
+        # An invocation does at least one update, or a tight budget would requeue it for ever.
+        if not fresh and self._keeper.pace.allocation_is_ending():
+            return "runtime.max_invocation_seconds"
+        return "requested" if not fresh and self.step == self.job.pause_after else None
+
+    def seal(self, write: Callable[[Path], None]) -> None:
+        """Makes a checkpoint of what `write` puts into an empty folder that all workers share."""
+        partial = self.job.folder / layout.CHECKPOINTS / self._lead(lambda: self._keeper.begin_checkpoint().name)
+        write(partial)
+        peak = max(self.team.gather(_peak_memory()))
+        self._lead(lambda: self._keeper.commit_checkpoint(partial, peak))
+
+    def pause(self, reason: str) -> Json:
+        """Ends the invocation. It raises if the run's deadline has passed."""
+        return self._end(lambda: self._pause(reason))
+
+    def _pause(self, reason: str) -> Json:
+        self._keeper.sealer.wait()
+        require_time_left(self._keeper.record)
+        result = self._keeper.write_result("paused", reason=reason)
+        where = f"step {result['sealed_step']:,} of {self.job.total:,}"
+        self.notify("paused", f"Paused at {where} ({reason}). The same command goes on from there.", reason=reason)
+        return result
+
+    def finish(self, write: Callable[[Path | None, Path | None], Json]) -> Json:
+        """`write` is as `Stepper.finish`. The last update must be sealed."""
+        best = self._lead(self._last_checks)
+        with ExitStack() as staging:
+            partial = self._lead(lambda: self._stage_model(staging))
+            part = write(self.job.folder / partial if partial else None, self.job.folder / best if best else None)
+            peak = max(self.team.gather(_peak_memory()))
+        return self._end(lambda: self._keeper.complete(part, peak))
+
+    def _last_checks(self) -> str | None:
+        best, sealed = self._keeper.best_checkpoint(), self._keeper.newest
+        if not sealed or sealed.step != self.job.total:
+            raise SealrunError(
+                f"Training ended with {sealed.step if sealed else 0:,} of {self.job.total:,} planned updates sealed, "
+                "so the run is not complete. Run the same command again."
+            )
+        return best.relative_to(self.job.folder).as_posix() if best else None
+
+    def _stage_model(self, staging: ExitStack) -> str | None:
+        if not self.job.checkpoint.save_model:
+            return None
+        partial = staging.enter_context(staged(self.job.folder / layout.MODEL))
+        partial.mkdir()
+        return partial.name
+
+    def _end(self, conclude: Callable[[], Json]) -> Json:
+        """The other workers wait for the last upload, since a launcher ends all of us when one exits."""
+
+        def concluded() -> Json:
+            self.result = conclude()
+            self._host.publish()
+            self._host.flush()
+            if self.result["status"] == "paused":
+                self._keeper.prune()
+            return self.result
+
+        self.result = self._lead(concluded)
+        return self.result
+
+    def interrupt(self, error: KeyboardInterrupt) -> Json:
+        """Pauses at the last seal, without the other workers, which may be anywhere."""
+        reason = self.signals.received or "SIGINT"
+        if not (self._leads and self._keeper.admitted):
+            return {"status": "paused", "plan_id": self.job.plan_id, "reason": reason}
+        self._keeper.sealer.abandon(error)
+        if not self.result:
+            self.result = self._pause(reason)
+        self._host.flush()
+        return self.result
+
+    def fail(self, error: BaseException) -> SealrunError:
+        """Records a failure, and returns the error to raise. It waits for no other worker."""
+        problem, keeper = failures.explain(error, self.job.folder), self._keeper
+        if not self._leads:
+            if error is not self._told_everyone:
+                failures.leave_cause(self.job.folder, self.team.rank, problem)
+            return problem
+        if not keeper.admitted or self.result.get("status") == "completed":
+            return problem
+        if problem is not error:
+            problem = failures.first_cause(self.job.folder) or problem
+        keeper.sealer.abandon(error)
+        with suppress(Exception):  # the first error is the cause
+            keeper.sealer.wait()
+        if isinstance(problem, InputError) and not keeper.begun:
+            keeper.refuse(problem)
+            return problem
+        trace = {} if problem is error else {"traceback": "".join(traceback.format_exception(error))}
+        self._events.write("failed", str(problem), say=False, **trace)
+        cause = {"error": str(problem).encode(errors="replace").decode(), "diverged": isinstance(error, Diverged)}
+        self.result = keeper.result("failed", **cause)
+        with suppress(OSError, SealrunError):
+            keeper.write_result("failed", **cause)
+            self._host.flush()
+        return problem
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
