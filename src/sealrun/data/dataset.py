@@ -1,0 +1,165 @@
+"""Opens a dataset: every row checked and hashed, then read from a cache on demand."""
+
+import contextlib
+import functools
+import inspect
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic
+
+from sealrun.data.index import Index, IndexWriter
+from sealrun.data.readers import file_format
+from sealrun.data.reading import Context, R, Shape, contexts
+from sealrun.data.scan import Scan
+from sealrun.data.settings import DataSettings, Source
+from sealrun.data.sources import find_files
+from sealrun.errors import InputError
+from sealrun.storage import cache_folder, hash_file, hash_value, staged
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset(Generic[R]):
+    sha256: str
+    """Of the rows as parsed, so the same for any path, format or encoding."""
+    files: dict[str, str]
+    """The SHA-256 of each file's bytes, the tools file's too, by absolute path."""
+    source: Source
+    notes: list[str]
+    uses_tools: bool
+    repeats: int
+    """How many rows of the files repeat an earlier prompt."""
+    _index: Index = field(repr=False)
+    _shape: Shape[R] = field(repr=False)
+    _contexts: list[Context] = field(repr=False)
+    _numbers: Sequence[int] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, number: int) -> R:
+        entry, (value, aside) = self._index.read(self._numbers[number])
+        context = self._contexts[entry.file]
+        return self._shape.build(value, aside, context.place(entry.line), context)
+
+    def __iter__(self) -> Iterator[R]:
+        return map(self.__getitem__, range(len(self)))
+
+    def select(self, numbers: Sequence[int]) -> "Dataset[R]":
+        """Some of the rows, as a dataset with a hash of its own."""
+        chosen = array("Q", map(self._numbers.__getitem__, numbers))
+        return replace(self, sha256=hash_value([self.sha256, list(numbers)]), _numbers=chosen)
+
+    def repeat_keys(self) -> Iterator[int]:
+        """A number for each row, equal for rows that repeat one another."""
+        return self._column("key")
+
+    def prompt_keys(self) -> Iterator[int]:
+        """A number for each row, equal for rows that ask the same."""
+        return self._column("prompt")
+
+    def _column(self, name: str) -> Iterator[int]:
+        return map(array("Q", self._index.column(name)).__getitem__, self._numbers)
+
+
+def open_dataset(source: Source, settings: DataSettings, shape: Shape[R]) -> Dataset[R]:
+    paths, source = find_files(source)
+    watched = _Watched([*paths, *([Path(settings.tools).absolute()] if settings.tools else [])])
+    readers = contexts(paths, settings, shape)
+    key = hash_value(
+        {
+            "code": _code_hash(inspect.getfile(type(shape))),
+            "shape": shape.name,
+            "settings": settings.model_dump(include={"columns", "system", "encoding", "duplicates"}),
+            "files": [[watched.hashes[str(path)], file_format(path)] for path in paths],
+            "tools": repr(readers[0].toolbox and readers[0].toolbox.tools),
+            "folders": [str(path.parent) for path in paths] if shape.reads_other_files else None,
+        }
+    )
+    try:
+        index = _cached(cache_folder("rows") / key, readers, shape, watched)
+    except OSError as error:
+        raise InputError(
+            f"The rows cannot be indexed ({error}).\nFree some space, or set SEALRUN_CACHE to a folder that has room."
+        ) from error
+    summary = index.summary
+    notes = [
+        f"{heading}: {count:,} (first at {readers[file].place(line)}{': ' if detail else ''}{detail})."
+        for heading, count, file, line, detail in summary["remarks"]
+    ]
+    facts = summary["sha256"], watched.hashes, source, notes, summary["uses_tools"], summary["repeats"]
+    return Dataset(*facts, index, shape, readers, range(index.rows))
+
+
+class _Watched:
+    """The hashes of some files, and the proof that they did not change while they were read."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._states = {path: self._state(path) for path in paths}
+        self.hashes = {str(path): state[-1] for path, state in self._states.items()}
+
+    def check(self) -> None:
+        for path, state in self._states.items():
+            if self._state(path) != state:
+                raise InputError(f"{path} changed while it was being read. Wait until it is written, and try again.")
+
+    @staticmethod
+    def _state(path: Path) -> tuple[int, int, str]:
+        """The time tells of a change that was undone; the hash, of one too quick for the clock."""
+        try:
+            status = path.stat()
+            return status.st_size, status.st_mtime_ns, hash_file(path)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def _cached(path: Path, readers: list[Context], shape: Shape[Any], watched: _Watched) -> Index:
+    if not shape.reads_other_files and (index := _whole(path)):
+        return index
+    from filelock import FileLock
+
+    # Workers that start together wait for the first, and then find its file.
+    with FileLock(path.with_suffix(".lock")):
+        if not shape.reads_other_files and (index := _whole(path)):
+            return index
+        _sweep(path)
+        with staged(path) as partial, partial.open("wb", buffering=1 << 20) as file:
+            writer = IndexWriter(file)
+            try:
+                summary = Scan(readers, shape, writer).run()
+            except InputError:
+                watched.check()  # a file that is still being written explains a bad row best
+                raise
+            watched.check()
+            writer.finish(summary)
+        return Index(path)
+
+
+def _whole(path: Path) -> Index | None:
+    try:
+        index = Index(path)
+    except (OSError, ValueError):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    return index
+
+
+def _sweep(building: Path) -> None:
+    """Removes what a killed build of this index left, and the indexes that have long been out of use."""
+    for path in building.parent.iterdir():
+        with contextlib.suppress(OSError):
+            if path.name.startswith(f".{building.name}.") or (
+                path.stem != building.name and path.stat().st_mtime < time.time() - _UNUSED_SECONDS
+            ):
+                path.unlink()
+
+
+@functools.cache
+def _code_hash(shape_file: str) -> list[str]:
+    """Rows that other code parsed are not reused."""
+    return [hash_file(path) for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(shape_file)]]

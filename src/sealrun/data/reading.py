@@ -1,0 +1,145 @@
+"""The seam between files and kinds of row: a `Shape` checks one record and says what to keep of it."""
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from sealrun.data.readers import file_format, read_records
+from sealrun.data.records import Records, RowError, kind_of, quoted
+from sealrun.data.settings import DataSettings, Source
+from sealrun.data.sources import find_files, short_names
+from sealrun.data.tools import Toolbox, load_tools
+from sealrun.errors import InputError, near_miss
+from sealrun.storage import Json
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a record is read with."""
+
+    settings: DataSettings
+    toolbox: Toolbox | None
+    """The tools of `data.tools`."""
+    mapping: dict[str, str]
+    """`data.columns`, with both sides spelled as `column_name` does."""
+    file: Path
+    name: str
+    unit: str = "line"
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+class Parsed(NamedTuple):
+    value: Any
+    """JSON that defines the row. The dataset's hash covers it."""
+    key: int | None = None
+    """Rows with the same 64-bit key are repeats. None for rows that may repeat freely."""
+    prompt: int | None = None
+    """Held-out rows are compared with training rows by this, or else by `key`."""
+    aside: Any = None
+    """JSON that is kept but not hashed, such as a path."""
+    uses_tools: bool = False
+    remarks: tuple[tuple[str, str], ...] = ()
+    """Each a heading, by which rows are counted in the dataset's notes, and a detail of this row."""
+
+
+class Shape(ABC, Generic[R]):
+    name: str
+    """Part of the cache's key, so it must tell apart all shapes that parse differently."""
+    columns: tuple[str, ...]
+    """The names that `data.columns` may map."""
+    reads_other_files = False
+    """Whether `parse` looks at other files (audio), in which case it runs anew at every opening."""
+
+    def records(self, file: Path, encoding: str) -> Records:
+        return read_records(file, encoding)
+
+    @abstractmethod
+    def parse(self, record: Json, context: Context) -> Parsed:
+        """Raises RowError. `record` is this call's to change; it has our column names, and no nulls."""
+
+    @abstractmethod
+    def build(self, value: Any, aside: Any, place: str, context: Context) -> R:
+        """The row for what `parse` kept."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    place: str
+    reason: str
+    record: Any = None
+    """None if it could not even be read."""
+
+
+def read_rows(source: Source, settings: DataSettings, shape: Shape[R]) -> Iterator[R | Refusal]:
+    """Each row, or why it is refused, with no cache and no check for repeats."""
+    for context in contexts(find_files(source)[0], settings, shape):
+        for number, record in shape.records(context.file, settings.encoding):
+            place = context.place(number)
+            try:
+                parsed = parse_record(record, shape, context)
+            except RowError as error:
+                yield Refusal(place, str(error), None if error is record else record)
+            else:
+                yield shape.build(parsed.value, parsed.aside, place, context)
+
+
+def contexts(paths: list[Path], settings: DataSettings, shape: Shape[Any]) -> list[Context]:
+    try:
+        "".encode(settings.encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f'data.encoding: there is no text encoding {quoted(settings.encoding)}. Use one like "utf-8" or "cp1252".'
+        ) from None
+    toolbox = Toolbox(load_tools(settings.tools)) if settings.tools else None
+    mapping = column_mapping(settings, shape)
+    return [
+        Context(settings, toolbox, mapping, path, name, "row" if file_format(path) == "parquet" else "line")
+        for path, name in zip(paths, short_names(paths), strict=True)
+    ]
+
+
+def column_mapping(settings: DataSettings, shape: Shape[Any]) -> dict[str, str]:
+    mapping = {column_name(ours): column_name(theirs) for ours, theirs in settings.columns.items()}
+    for ours, theirs in mapping.items():
+        if ours not in shape.columns:
+            swap = f"It maps our name to the file's: {{{theirs}: {ours}}}."
+            remedy = swap if theirs in shape.columns else near_miss(ours, shape.columns)
+            raise InputError(f"data.columns: {quoted(ours)} is not a column that Sealrun reads. {remedy}")
+    return mapping
+
+
+def parse_record(record: Any, shape: Shape[Any], context: Context) -> Parsed:
+    if not isinstance(record, dict):
+        if isinstance(record, RowError):
+            raise record
+        raise RowError(f'the row is {kind_of(record)}. Write an object, such as {{"{shape.columns[0]}": ...}}.')
+    names = _column_names(tuple(record))
+    columns = {name: value for name, value in zip(names, record.values(), strict=True) if value is not None}
+    if mapping := context.mapping:
+        # A file that lacks a mapped column keeps its own, so one recipe can hold files of both kinds.
+        mapped = {ours: columns.get(theirs) for ours, theirs in mapping.items() if theirs in names}
+        columns = {name: value for name, value in columns.items() if name not in mapping.values()} | mapped
+        if None in mapped.values():
+            columns = {name: value for name, value in columns.items() if value is not None}
+    return shape.parse(columns, context)
+
+
+def column_name(written: str) -> str:
+    return re.sub(r"[\s_-]+", "_", written.replace("\ufeff", "").strip().lower())
+
+
+@functools.lru_cache(maxsize=256)
+def _column_names(written: tuple[str, ...]) -> tuple[str, ...]:
+    seen: dict[str, str] = {}
+    for key in written:
+        if (other := seen.setdefault(column_name(key), key)) != key:
+            raise RowError(f"{quoted(other)} and {quoted(key)} name the same column. Keep one of the two.")
+    return tuple(seen)

@@ -1,0 +1,110 @@
+"""The one pass that checks every row of a dataset, hashes it, and writes its index."""
+
+import hashlib
+import json
+from collections import Counter
+from typing import Any
+
+from sealrun.data.index import IndexWriter
+from sealrun.data.reading import Context, Parsed, Shape, parse_record
+from sealrun.data.records import MAX_ROW_CHARACTERS, TOO_LONG, RowError
+from sealrun.errors import InputError
+from sealrun.storage import Json, hash_value
+
+SHOWN_PROBLEMS = 20
+# Not hash_value: the order of an object's keys reaches the tokens, so it must reach the hash.
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
+
+
+class Problems:
+    """The first bad rows by their place, and a count of the rest."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.count = 0
+
+    def add(self, place: str, problem: object) -> None:
+        self.count += 1
+        if self.count <= SHOWN_PROBLEMS:
+            self.lines.append(f"{place}: {problem}")
+
+    def refuse(self) -> None:
+        if rest := self.count - len(self.lines):
+            self.lines.append(f"{rest:,} more {'row has' if rest == 1 else 'rows have'} problems too.")
+        if self.lines:
+            raise InputError("\n".join(self.lines))
+
+
+class Scan:
+    def __init__(self, contexts: list[Context], shape: Shape[Any], writer: IndexWriter) -> None:
+        self.contexts, self.shape, self.writer = contexts, shape, writer
+        self.duplicates = contexts[0].settings.duplicates
+        self.hash = hashlib.sha256()
+        self.first_with_key: dict[int, int] = {}
+        self.repeats = 0
+        self.uses_tools = False
+        self.remarks: Counter[str] = Counter()
+        self.examples: dict[str, tuple[int, int, str]] = {}
+
+    def run(self) -> Json:
+        """The summary of the rows. It names files by number, since the cache outlives their paths."""
+        problems = Problems()
+        for file, context in enumerate(self.contexts):
+            for line, record in self.shape.records(context.file, context.settings.encoding):
+                try:
+                    self._add(parse_record(record, self.shape, context), file, line)
+                except RowError as error:
+                    problems.add(context.place(line), error)
+        problems.refuse()
+        if not self.writer.rows:
+            names = ", ".join(str(context.file) for context in self.contexts[:5])
+            raise InputError(f"{names}: the dataset is empty. Add rows, or name another file.")
+        toolbox = self.contexts[0].toolbox
+        return {
+            "sha256": hash_value([self.hash.hexdigest(), json.dumps(toolbox.tools) if toolbox else None]),
+            "repeats": self.repeats,
+            "uses_tools": self.uses_tools,
+            "remarks": [[heading, count, *self.examples[heading]] for heading, count in self.remarks.items()],
+        }
+
+    def _add(self, parsed: Parsed, file: int, line: int) -> None:
+        value, key, prompt, aside, uses_tools, remarks = parsed
+        data = _stored(value)
+        if key is None:
+            key = int.from_bytes(hashlib.sha256(data).digest()[:8])
+        elif (first := self.first_with_key.setdefault(key, self.writer.rows)) != self.writer.rows:
+            self.repeats += 1
+            if self.duplicates == "error":
+                entry = self.writer.entry(first)
+                raise RowError(
+                    f"the prompt repeats that of {self.contexts[entry.file].place(entry.line)}. "
+                    'Remove one of the two, or set data.duplicates to "drop" or "keep".'
+                )
+            self._remark(f"Rows with a repeated prompt, {_FATES[self.duplicates]}", file, line, "")
+            if self.duplicates == "drop":
+                return
+        self.hash.update(data)
+        stored = b"[%b,%b]\n" % (data, b"null" if aside is None else _stored(aside))
+        self.writer.add(stored, file, line, key, key if prompt is None else prompt)
+        self.uses_tools |= uses_tools
+        for heading, detail in remarks:
+            self._remark(heading, file, line, detail)
+
+    def _remark(self, heading: str, file: int, line: int, detail: str) -> None:
+        self.remarks[heading] += 1
+        self.examples.setdefault(heading, (file, line, detail))
+
+
+_FATES = {"drop": "dropped", "keep": "kept"}
+
+
+def _stored(value: Any) -> bytes:
+    try:
+        text = _encode(value)
+    except ValueError:
+        raise RowError("the row holds an infinite number. Write it as a string, or leave it out.") from None
+    except TypeError:
+        raise RowError("the row holds binary data. Leave that column out.") from None
+    if len(text) > 2 * MAX_ROW_CHARACTERS:  # Parquet has no text to measure before this; escapes may double it
+        raise RowError(TOO_LONG)
+    return text.encode() + b"\n"

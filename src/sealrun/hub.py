@@ -1,0 +1,185 @@
+"""Pins and fetches models and datasets on the Hugging Face Hub. The network is used only with `allow_download`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.storage import Json, cache_folder, hash_value, read_json, write_json
+
+Kind = Literal["model", "dataset"]
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_NAME = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)).*")
+_TIMEOUT_SECONDS = 20
+_FORMAT = 1
+
+
+class _Unreachable(SealrunError):
+    """The Hub gave no answer, as opposed to a refusal."""
+
+
+def pin(repo: str, revision: str | None, *, kind: Kind, allow_download: bool) -> str:
+    """The 40-character commit of a branch or tag: the Hub's if it may be asked and answers, else the cache's."""
+    revision = revision or "main"
+    if _COMMIT.fullmatch(revision.lower()):
+        commit = revision.lower()
+        if not _snapshot(repo, commit, kind).is_dir() and not allow_download:
+            raise _not_cached(f"The {kind} {repo} at {commit}")
+        return commit
+    cached = _cached_commit(repo, revision, kind)
+    if not allow_download:
+        if cached is None:
+            raise _not_cached(f'The {kind} {repo} at "{revision}"')
+        return cached
+    try:
+        commit = _ask(repo, revision, kind)["commit"]
+    except _Unreachable:
+        if cached is None:
+            raise
+        return cached
+    return str(commit)
+
+
+def list_files(repo: str, commit: str, *, kind: Kind, allow_download: bool) -> list[str]:
+    """The commit's files. If the Hub was never asked and cannot be now, those that the cache holds."""
+    if answer := _remembered(repo, commit, kind):
+        return list(answer["files"])
+    folder = _snapshot(repo, commit, kind)
+    if allow_download:
+        try:
+            return list(_ask(repo, commit, kind)["files"])
+        except _Unreachable:
+            if not folder.is_dir():
+                raise
+    if not folder.is_dir():
+        raise _not_cached(f"The {kind} {repo} at {commit}")
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def fetch(repo: str, commit: str, patterns: list[str], *, kind: Kind, allow_download: bool) -> Path:
+    """The folder of a commit, holding the files that match. For a model, only its top-level files count."""
+    folder = _snapshot(repo, commit, kind)
+    listed = list_files(repo, commit, kind=kind, allow_download=allow_download)
+    wanted = [name for name in listed if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    if kind == "model":
+        wanted = [name for name in wanted if "/" not in name]
+        if any(name.startswith("model") and name.endswith(".safetensors") for name in wanted):
+            wanted = [name for name in wanted if not name.startswith("consolidated")]  # the same weights again
+    missing = [name for name in wanted if not (folder / name).is_file()]
+    if allow_download:
+        _download(repo, commit, missing, kind)
+    # transformers fetches only the files that it loads, so its cache lacks others that match.
+    elif needed := [
+        name for name in missing if kind == "dataset" or name.endswith(".safetensors") or missing == wanted
+    ]:
+        raise _not_cached(f"{needed[0]} of the {kind} {repo}")
+    _require_whole(repo, commit, kind, patterns, [name for name in wanted if (folder / name).is_file()])
+    return folder
+
+
+def _require_whole(repo: str, commit: str, kind: Kind, patterns: list[str], held: list[str]) -> None:
+    no_weights = "*.safetensors" in patterns and not any(name.endswith(".safetensors") for name in held)
+    lacking = ".safetensors weights" if no_weights else "" if held else f"files like {', '.join(patterns[:6])}"
+    listed = _remembered(repo, commit, kind)
+    if lacking and listed:
+        raise InputError(f"The {kind} {repo} has no {lacking} at {commit}. Choose another {kind} or revision.")
+    if lacking:
+        raise _not_cached(f"The {kind} {repo}, with its {lacking},")
+    # With no list from the Hub, only the shards' names can tell of a download that was cut short.
+    for shard in [] if listed else filter(None, map(_SHARD.fullmatch, held)):
+        if len(list(_snapshot(repo, commit, kind).glob(f"{shard[1]}*{shard[3]}*"))) < int(shard[4]):
+            raise _not_cached(f"A part of {shard[1]}*{shard[3]} of the {kind} {repo}")
+
+
+def _not_cached(what: str) -> InputError:
+    return InputError(f"{what} is not in the Hugging Face cache. Set allow_download: true to download it.")
+
+
+def _repo_folder(repo: str, kind: Kind) -> Path:
+    from huggingface_hub import constants
+
+    if not _NAME.fullmatch(repo):
+        raise InputError(f'"{repo}" is not a name on the Hub. Write it as owner/name.')
+    return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"{kind}s--{repo.replace('/', '--')}"
+
+
+def _snapshot(repo: str, commit: str, kind: Kind) -> Path:
+    return _repo_folder(repo, kind) / "snapshots" / commit
+
+
+def _cached_commit(repo: str, revision: str, kind: Kind) -> str | None:
+    """The newer of what we and other programs last heard, among the commits that have files here."""
+    heard = []
+    reference = _repo_folder(repo, kind) / "refs" / revision
+    with suppress(OSError, ValueError):
+        heard.append((reference.stat().st_mtime, reference.read_text().strip()))
+    if answer := _remembered(repo, revision, kind):
+        heard.append((_memo(repo, revision, kind).stat().st_mtime, answer["commit"]))
+    commits = [commit for _, commit in sorted(heard, reverse=True) if _COMMIT.fullmatch(commit)]
+    return next((commit for commit in commits if _snapshot(repo, commit, kind).is_dir()), None)
+
+
+def _memo(repo: str, revision: str, kind: Kind) -> Path:
+    return cache_folder("hub") / f"{hash_value([str(_repo_folder(repo, kind)), revision])}.json"
+
+
+def _remembered(repo: str, revision: str, kind: Kind) -> Json | None:
+    try:
+        answer = read_json(_memo(repo, revision, kind), newest_format=_FORMAT)
+    except (InputError, OSError):
+        return None
+    return answer if {"commit", "files"} <= answer.keys() else None
+
+
+def _ask(repo: str, revision: str, kind: Kind) -> Json:
+    """A revision's commit and files, which are remembered for when there is no network."""
+    from huggingface_hub import HfApi
+
+    with _explained(repo, revision, kind):
+        info = HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS)
+    if not _COMMIT.fullmatch(info.sha or ""):
+        raise _Unreachable(f"The Hub named no commit for the {kind} {repo}. Check HF_ENDPOINT, or try again.")
+    answer = {"format": _FORMAT, "commit": info.sha, "files": sorted(file.rfilename for file in info.siblings or [])}
+    for name in {revision, str(info.sha)}:
+        with suppress(OSError):
+            write_json(_memo(repo, name, kind), answer)
+    return answer
+
+
+def _download(repo: str, commit: str, names: list[str], kind: Kind) -> None:
+    for name in names:
+        from huggingface_hub import hf_hub_download
+
+        with _explained(repo, commit, kind):
+            hf_hub_download(repo, name, repo_type=kind, revision=commit)
+
+
+@contextmanager
+def _explained(repo: str, revision: str, kind: Kind) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"The {kind} {repo} is gated. Accept its terms on the Hub, and sign in with `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f'The {kind} {repo} has no revision "{revision}". Name a branch, tag or commit.') from error
+    except errors.HFValidationError as error:
+        raise InputError(f'"{repo}" is not a name on the Hub. Write it as owner/name.') from error
+    except Exception as error:  # the client's HTTP library, and so its errors, differ between versions
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise InputError(
+                f'The Hub has no {kind} {repo} at "{revision}" that you may read. '
+                "Check the name, or sign in with `hf auth login`."
+            ) from error
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise _Unreachable(
+            f"The {kind} {repo} could not be fetched ({cause}).\nCheck the network and the disk, and try again."
+        ) from error
