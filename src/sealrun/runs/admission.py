@@ -5,8 +5,9 @@ from contextlib import suppress
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.runs import layout
-from sealrun.runs.interfaces import Notify
+from sealrun.runs.interfaces import Notify, say_nothing
 from sealrun.runs.job import Job
+from sealrun.runs.pace import require_time_left
 from sealrun.runs.seals import FORMAT, Damaged, RunRecord, read_stamped
 from sealrun.storage import read_json
 
@@ -78,3 +79,9 @@ def accept_deadline(job: Job, record: RunRecord, notify: Notify) -> RunRecord:
     shown = "lifted" if asked is None else f"now {asked:g}, counted from the run's first start"
     notify("deadline_changed", f"runtime.max_wall_seconds is {shown}.", before=fixed, after=asked)
     return record.model_copy(update={"max_wall_seconds": asked})
+
+
+def require_startable(job: Job) -> None:
+    """Raises what a start would raise for its environment or its deadline, and changes nothing."""
+    record = accept_environment(job, stored_record(job) or first_record(job), say_nothing)
+    require_time_left(accept_deadline(job, record, say_nothing))

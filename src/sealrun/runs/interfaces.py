@@ -72,6 +72,10 @@ class Notify(Protocol):
         """Tells the user something, and records it in events.jsonl."""
 
 
+def say_nothing(kind: str, message: str, /, **details: object) -> None:
+    pass
+
+
 MakeStepper = Callable[[Json, Notify], Stepper]
 """Takes the `choices` of the run's first start, which are empty at that start."""
 

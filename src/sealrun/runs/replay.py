@@ -8,7 +8,7 @@ from pathlib import Path
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.runs import layout
-from sealrun.runs.interfaces import Alone, MakeStepper, Team
+from sealrun.runs.interfaces import Alone, MakeStepper, Team, say_nothing
 from sealrun.runs.logs import RunningDigest, encode
 from sealrun.runs.resume import sealed_chain
 from sealrun.runs.seals import CheckpointSeal, Problem, digest_files, entries, read_checkpoint
@@ -29,7 +29,7 @@ def replay(folder: Path, make_stepper: MakeStepper, team: Team | None = None) ->
     """Leaves the run as it is. `execution_changes` lists what may explain a mismatch."""
     team = team or Alone()
     start, end = last_stretch(folder)
-    stepper = make_stepper(end.run.choices or {}, _say_nothing)
+    stepper = make_stepper(end.run.choices or {}, say_nothing)
     logs: dict[str, RunningDigest] = {}
     if start:
         checkpoint = layout.checkpoint_path(folder, start.step)
@@ -71,7 +71,3 @@ def _compare(scratch: Path, logs: dict[str, RunningDigest], seal: CheckpointSeal
     again |= {name: running.digest for name, running in logs.items()}
     differing = [name for name in sorted(sealed.keys() | again.keys()) if sealed.get(name) != again.get(name)]
     return [asdict(Problem(name, "changed", "training again gave other bytes")) for name in differing]
-
-
-def _say_nothing(kind: str, message: str, /, **details: object) -> None:
-    pass

@@ -1,0 +1,157 @@
+"""Submits a command to Slurm in a short script that requeues itself whenever the command pauses."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from sealrun.errors import PAUSED_EXIT_STATUS, InputError
+from sealrun.hosts.slurm_jobs import call, is_queued, job_state
+from sealrun.plans.cluster import SlurmSettings
+from sealrun.runs import admission, layout
+from sealrun.runs.host import Host
+from sealrun.runs.job import Job
+from sealrun.runs.lock import take_lock
+from sealrun.runs.logs import read_lines
+from sealrun.runs.verify import require_finished, stored_result
+from sealrun.storage import Json, read_json, timestamp, write_json, write_text
+
+_SUBMISSION = "job.json"
+
+# Nothing of the user's is pasted in here: it arrives in the quoted variables `command` and `seals`.
+_BODY = rf"""
+job=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
+job=${{job:-$SLURM_JOB_ID}}
+node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR=${{address:-$node}}
+# Each attempt has a port of its own, so that it cannot meet what is left of the last one.
+export MASTER_PORT=$((20000 + (SLURM_JOB_ID * 37 + ${{SLURM_RESTART_COUNT:-0}}) % 10000))
+newest_seal() {{ ls "$seals" 2>/dev/null | tail -n 1; }}
+before=$(newest_seal)
+
+trap : TERM USR1 USR2  # the workers get these too, and this shell must outlast them
+srun --kill-on-bad-exit=0 --wait=60 ${{SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}} bash -c \
+  'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"' sealrun "${{command[@]}}"
+status=$?
+
+read -r state preempted reason < <(squeue -h -j "$job" -O State:30,PreemptTime:30,Reason:30)
+[[ $preempted == [0-9]* ]] || preempted=
+case $status in
+  {PAUSED_EXIT_STATUS} | 138 | 140 | 143) ;;  # paused, or signalled before it could listen
+  137) [[ $preempted || $reason == TimeLimit ]] || exit $status ;;  # killed, and not for its memory
+  *) exit $status ;;
+esac
+# scancel sends TERM as well, but by then the job has left the state RUNNING.
+[[ $state == RUNNING || $reason == TimeLimit ]] || exit $status
+if [[ $seals && ! $preempted && $(newest_seal) == "$before" ]]; then
+  echo "error: this allocation ended before it sealed anything, so it is not requeued. Raise slurm.time." >&2
+  exit 1
+fi
+# Slurm itself does not requeue a job that exits in its grace time, or that runs out of time.
+scontrol requeue "$job"
+exit $status
+"""
+
+
+def requeuing_script(
+    settings: SlurmSettings,
+    command: Sequence[str],
+    *,
+    name: str,
+    logs: Path,
+    array: str | None = None,
+    seals: Path | None = None,
+) -> str:
+    """Runs `command` once for each worker. `array` is as sbatch takes it, such as "0-9,14%4".
+
+    With `seals`, an allocation that added nothing to that folder is requeued only if it was preempted.
+    """
+    if "\\" in str(logs) or not str(logs).isprintable():
+        raise InputError(f"Slurm cannot write its log to {logs}, which holds a backslash or a line break. Rename it.")
+    options = {
+        "job-name": re.sub(r"[^\w.-]", "_", name, flags=re.ASCII),
+        "output": str(logs.absolute()).replace("%", "%%") + ("/%A_%a.log" if array else "/%j.log"),
+        "open-mode": "append",
+        "signal": f"USR1@{warning_seconds(settings.time)}",
+        "nodes": settings.nodes,
+        "ntasks-per-node": settings.workers_per_node,
+        "gpus-per-node": settings.gpus_per_node,
+        "time": settings.time,
+        "partition": settings.partition,
+        "account": settings.account,
+        "array": array,
+    }
+    header = ["--requeue", *(f"--{key}={value}" for key, value in options.items() if value), *settings.options]
+    lines = ["#!/bin/bash", *map(_directive, header), "", f"command=({shlex.join(command)})"]
+    return "\n".join([*lines, f"seals={shlex.quote(str(seals.absolute()) if seals else '')}", _BODY])
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines by rules of its own, in which only \\ and " are special inside quotes."""
+    key, _, value = option.partition("=")
+    if not re.fullmatch(r"[\w@%+=:,./-]*", value, re.ASCII):
+        option = key + '="' + re.sub(r'[\\"]', r"\\\g<0>", value) + '"'
+    return f"#SBATCH {option}"
+
+
+def warning_seconds(limit: str | None) -> int:
+    """How long before the time limit the workers are told to seal: a fifth of it, and at most ten minutes."""
+    days, _, clock = (limit or "0").rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    seconds = int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return min(max(seconds, 60) // 5, 600) if seconds else 120
+
+
+def submit_script(script: str) -> str:
+    """Returns the job's id. The folder for its log must exist."""
+    return call("sbatch", "--parsable", text=script).strip().splitlines()[-1].partition(";")[0]
+
+
+def batch_script(job: Job, settings: SlurmSettings, command: Sequence[str]) -> str:
+    name, folder = f"sealrun-{job.folder.name}", job.folder
+    return requeuing_script(settings, command, name=name, logs=folder / layout.SLURM, seals=folder / layout.SEALS)
+
+
+def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:
+    """Refuses now, and not after a wait in the queue, what the run would refuse. A finished run gives its result."""
+    admission.require_own_folder(job)
+    if stored_result(job.folder).get("status") == "completed":
+        return require_finished(job.folder)
+    script, logs = batch_script(job, settings, command), job.folder / layout.SLURM
+    admission.require_startable(job)
+    lock = take_lock(job.folder)
+    try:
+        if (earlier := _submitted(job.folder)) and is_queued(earlier):
+            raise InputError(f"{job.folder} is already queued as job {earlier}. Wait for it, or: scancel {earlier}")
+        write_text(logs / "job.sh", script)
+    finally:
+        lock.release()
+    job_id = submit_script(script)
+    write_json(logs / _SUBMISSION, {"format": 1, "job_id": job_id, "plan_id": job.plan_id, "submitted": timestamp()})
+    return {"status": "submitted", "plan_id": job.plan_id, "job_id": job_id, "log": str(logs / f"{job_id}.log")}
+
+
+def _submitted(run: Path) -> str | None:
+    path = run / layout.SLURM / _SUBMISSION
+    return str(read_json(path, newest_format=1).get("job_id")) if path.exists() else None
+
+
+def slurm_status(run: Path) -> Json | None:
+    """The job that the run was last submitted as, or else the one that it last started in."""
+    starts = [event for event in read_lines(run / layout.EVENTS) if event.get("kind") in {"started", "resumed"}]
+    job_id = _submitted(run) or (starts[-1].get("slurm_job") if starts else None)
+    return job_state(job_id) if job_id else None
+
+
+class SlurmHost(Host):
+    """Slurm speaks through signals, and the batch script does the requeuing, so this only names the allocation."""
+
+    def describe(self) -> Json:
+        return {
+            "slurm_job": os.environ["SLURM_JOB_ID"],
+            "slurm_restart": int(os.environ.get("SLURM_RESTART_COUNT") or 0),
+            "slurm_nodes": os.environ.get("SLURM_JOB_NODELIST"),
+        }
