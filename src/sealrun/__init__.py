@@ -1,1 +1,31 @@
-"""Train language models in runs that you can kill, resume and prove."""
+"""Train language models in runs that you can kill, resume and prove.
+
+The names in `__all__` are the public API. Every module below this one is private.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from sealrun.errors import InputError, SealrunError
+
+if TYPE_CHECKING:
+    from sealrun.operations.api import plan, train, verify
+    from sealrun.operations.evaluation import evaluate
+    from sealrun.operations.export import export
+
+__all__ = ["InputError", "SealrunError", "evaluate", "export", "plan", "train", "verify"]
+
+_HOMES = {
+    "plan": "operations.api",
+    "train": "operations.api",
+    "verify": "operations.api",
+    "evaluate": "operations.evaluation",
+    "export": "operations.export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported when first used, so that the command line starts quickly."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sealrun' has no attribute {name!r}")
+    return resolve_name(f"sealrun.{_HOMES[name]}:{name}")

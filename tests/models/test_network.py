@@ -6,6 +6,7 @@ import torch
 from support.tiny import VOCABULARY, tiny_model
 
 from sealrun.errors import InputError
+from sealrun.models.loading import recompute_activations
 from sealrun.models.lora import add_adapter
 from sealrun.models.network import Network
 from sealrun.models.sequences import Sequence
@@ -78,7 +79,7 @@ def test_tree_gradients_equal_plain_ones_however_the_passes_are_cut(family, lora
 def test_gradient_checkpointing_keeps_the_gradient_of_trunks(lora):
     model = with_adapter(tiny_model()) if lora else tiny_model()
     expected = one_row_at_a_time(copy.deepcopy(model), branching())
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    recompute_activations(model)
     assert_same(through(Network(model, max_tokens=30).train(), branching()), expected)
 
 
@@ -110,8 +111,7 @@ def test_a_model_that_a_tree_would_get_wrong_takes_the_plain_path(family):
 
 def test_the_probe_catches_a_scaling_that_the_configuration_does_not_name():
     model = tiny_model()
-    model.register_forward_hook(lambda module, inputs, outputs: outputs.update(logits=outputs.logits * 1.05))
-    model.register_forward_hook(lambda module, inputs, outputs: setattr(outputs, "logits", outputs["logits"]))
+    model.register_forward_hook(lambda module, inputs, outputs: setattr(outputs, "logits", outputs.logits * 1.05))
     assert "probe" in Network(model).reason
 
 

@@ -1,3 +1,144 @@
+"""`sealrun plan` and `sealrun train`."""
+
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from sealrun.cli.output import JsonFlag, SetOption, say, show, table
+from sealrun.errors import PAUSED_EXIT_STATUS, InputError
+from sealrun.storage import Json
+
+if TYPE_CHECKING:
+    from sealrun.plans.plan import Plan
+
 commands = typer.Typer()
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, a saved plan, or a run's folder.")]
+WorkersOption = Annotated[int | None, typer.Option("--workers", min=1, help="Worker processes on this machine.")]
+
+
+class Place(StrEnum):
+    local = "local"
+    slurm = "slurm"
+
+
+@commands.command()
+def plan(
+    recipe: RecipePath,
+    out: Annotated[Path | None, typer.Option(help="Also write the plan to this file, once.")] = None,
+    workers: WorkersOption = None,
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check a recipe and every row, and show the plan."""
+    from sealrun.operations import planning
+
+    planned = planning.plan(recipe, overrides, workers=workers)
+    if out:
+        planned.save(out)
+    show(planned.to_json(), as_json, _describe_plan)
+
+
+@commands.command()
+def train(
+    recipe: RecipePath,
+    workers: WorkersOption = None,
+    on: Annotated[Place, typer.Option(help="Train here, or submit a job.")] = Place.local,
+    print_script: Annotated[bool, typer.Option("--print-script", help="Print the job, and do not submit it.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
+    go: Annotated[str | None, typer.Option(metavar="PLAN_ID", help="Start only if the plan has this id.")] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Start again if no checkpoint verifies.")] = False,
+    allow_environment_change: Annotated[
+        bool, typer.Option("--allow-environment-change", help="Go on with other code or libraries, on the record.")
+    ] = False,
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Start a run, or resume it."""
+    from sealrun.cli.progress import console_progress
+    from sealrun.hosts.rendezvous import find_rendezvous
+    from sealrun.operations import planning, training
+    from sealrun.runs.signals import catch_signals
+
+    if on is Place.slurm and workers:
+        raise InputError("--workers is for this machine. With --on slurm, set the recipe's slurm section instead.")
+    if print_script and on is not Place.slurm:
+        raise InputError("--print-script prints a Slurm job. Add --on slurm.")
+    planned = planning.plan(recipe, overrides, workers=workers)
+    if dry_run:
+        return show(planned.to_json(), as_json, _describe_plan)
+    rendezvous = find_rendezvous()
+    leads = rendezvous is None or rendezvous.rank == 0
+    for note in planned.notes if leads else []:
+        say(f"note: {note}")
+    flags = {"restart": restart, "allow_environment_change": allow_environment_change}
+    if on is Place.slurm:
+        arguments = [str(recipe.absolute()), *(f"--set={override}" for override in overrides or [])]
+        return show(_on_slurm(planned, arguments, flags, go, print_script), as_json, _describe_result)
+    with catch_signals():
+        result = training.train(planned, workers=workers, go=go, progress=console_progress(), **flags)
+        if leads:
+            show(result, as_json, lambda result: _describe_result(result, planned.folder))
+    if result["status"] == "paused":
+        raise typer.Exit(PAUSED_EXIT_STATUS)
+
+
+def _on_slurm(planned: "Plan", arguments: list[str], flags: dict[str, bool], go: str | None, only_print: bool) -> Json:
+    from sealrun.hosts import slurm
+    from sealrun.operations.training import job_of
+    from sealrun.plans.cluster import SlurmSettings
+
+    job, settings = job_of(planned, go=go, **flags), planned.recipe.slurm or SlurmSettings()
+    # With the id, a recipe or a dataset that changes while the job waits is refused, and not trained on.
+    command = [sys.executable, "-m", "sealrun", "train", *arguments, f"--go={planned.plan_id}"]
+    command += ["--" + name.replace("_", "-") for name, given in flags.items() if given]
+    if only_print:
+        return {"plan_id": planned.plan_id, "script": slurm.batch_script(job, settings, command)}
+    return slurm.submit(job, settings, command)
+
+
+def _describe_plan(plan: Json) -> Iterator[str]:
+    recipe, weights = plan["recipe"], plan["model"]["adapter"] or plan["model"]["weights"]
+    model = weights["name"] + (f" at {weights['commit']}" if weights["commit"] else "") if weights else "fresh weights"
+    facts = {
+        "plan": plan["plan_id"],
+        "method": f"{recipe['method']}, " + (f"LoRA r={recipe['lora']['r']}" if recipe["lora"] else "all weights"),
+        "model": model,
+        "goes on from": ", ".join(run["plan_id"][:12] for run in plan["lineage"]),
+        "rows": f"{plan['rows']:,}" + (f", and {plan['evaluation']['rows']:,} held out" if plan["evaluation"] else ""),
+        "updates": f"{plan['total_updates']:,}, with a global batch of {plan['global_batch_size']:,}",
+        "output": recipe["output_dir"],
+    }
+    yield from (f"{name:<14}{value}" for name, value in facts.items() if value)
+    if len(plan["stages"]) > 1:
+        columns = ["name", "tier", "rows", "audio_hours", "presentations", "updates"]
+        columns = [column for column in columns if any(stage[column] is not None for stage in plan["stages"])]
+        rows = [[_cell(stage[column]) for column in columns] for stage in plan["stages"]]
+        yield from ["", *table([column.replace("_", " ") for column in columns], rows)]
+    yield from (f"note: {note}" for note in plan["notes"])
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
+    return str(value or "")
+
+
+def _describe_result(result: Json, folder: Path | None = None) -> Iterator[str]:
+    if "script" in result:
+        yield result["script"].rstrip("\n")
+    elif result["status"] == "submitted":
+        yield f"Submitted as job {result['job_id']}. Its log will be {result['log']}."
+    elif result["status"] == "paused":
+        yield f"paused ({result['reason']})"
+    else:
+        yield f"completed {result['steps']:,} updates"
+        facts = {name: f"{value:.6g}" for name, value in result["metrics"].items()}
+        facts["weights moved"] = f"{result['weight_change']['l2']:.4g} (L2)"
+        facts["weights"] = result["weights_sha256"]
+        if folder and (folder / "model").is_dir():
+            facts["model"] = str(folder / "model")
+        yield from (f"  {name:<19}{value}" for name, value in facts.items())

@@ -16,7 +16,7 @@ logging.disable_progress_bar()
 
 
 def choose_device(use_cpu: bool = False) -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() and not use_cpu else "cpu")
+    return torch.device("cuda" if not use_cpu and torch.cuda.is_available() else "cpu")
 
 
 def load_config(pin: ModelPin) -> Any:
@@ -47,6 +47,15 @@ def load_model(pin: ModelPin, device: torch.device, seed: int = 0) -> Any:
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise _unusable(pin, error) from error
     return model.to(device).eval()
+
+
+def recompute_activations(model: Any) -> None:
+    """Turns gradient checkpointing on."""
+    if not model.supports_gradient_checkpointing:
+        raise InputError("This model does not support training.gradient_checkpointing. Set it to false.")
+    # Its name depends on the version of transformers.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def _weights(pin: ModelPin, config: Any, seed: int) -> Any:

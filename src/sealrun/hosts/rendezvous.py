@@ -1,0 +1,48 @@
+"""Where this process stands among the workers that torchrun or srun started."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+from sealrun.errors import InputError
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    rank: int
+    size: int
+    local_rank: int
+    address: str = "env://"
+
+
+def find_rendezvous() -> Rendezvous | None:
+    """None for a process that works alone."""
+    under_torchrun = "WORLD_SIZE" in os.environ and "RANK" in os.environ
+    size = _number("WORLD_SIZE" if under_torchrun else "SLURM_STEP_NUM_TASKS", 1)
+    if size == 1:
+        return None
+    if under_torchrun:
+        return Rendezvous(_number("RANK"), size, _number("LOCAL_RANK"))
+    # Each step and each requeue gets a port of its own, so that no worker meets one from an earlier attempt.
+    attempt = _number("SLURM_JOB_ID") * 101 + _number("SLURM_STEP_ID") * 11 + _number("SLURM_RESTART_COUNT")
+    host = os.environ.get("MASTER_ADDR") or _first_node()
+    address = f"tcp://{host}:{_number('MASTER_PORT', 20000 + attempt % 10000)}"
+    return Rendezvous(_number("SLURM_PROCID"), size, _number("SLURM_LOCALID"), address)
+
+
+def _number(name: str, default: int = 0) -> int:
+    value = os.environ.get(name) or str(default)
+    if not value.isdecimal():
+        raise InputError(f'The environment variable {name} is "{value}". Set it to a whole number, or unset it.')
+    return int(value)
+
+
+def _first_node() -> str:
+    def show(*what: str) -> list[str]:
+        return subprocess.run(["scontrol", "show", *what], capture_output=True, text=True, check=True).stdout.split()
+
+    try:
+        node = show("hostnames", os.environ["SLURM_STEP_NODELIST"])[0]
+        return next(field.removeprefix("NodeAddr=") for field in show("node", node) if field.startswith("NodeAddr="))
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"scontrol could not name the first node ({error}). Set MASTER_ADDR.") from error

@@ -1,0 +1,83 @@
+"""Starts or resumes the run of a plan."""
+
+from dataclasses import replace
+from functools import partial
+
+from sealrun.errors import InputError
+from sealrun.hosts.rendezvous import Rendezvous, find_rendezvous
+from sealrun.hosts.select import choose_host
+from sealrun.operations.launcher import on_workers
+from sealrun.operations.trackers import tracked
+from sealrun.plans.environment import current_environment, require_versions
+from sealrun.plans.plan import Plan
+from sealrun.runs.driver import drive
+from sealrun.runs.interfaces import Notify, Progress, Stepper
+from sealrun.runs.job import Goal, Job
+from sealrun.runs.signals import catch_signals
+from sealrun.storage import Json
+
+
+def train(
+    plan: Plan,
+    *,
+    workers: int | None = None,
+    restart: bool = False,
+    allow_environment_change: bool = False,
+    go: str | None = None,
+    progress: Progress | None = None,
+    pause_after: int | None = None,
+) -> Json:
+    """Returns the content of result.json, completed or paused. One worker trains in this process."""
+    job = job_of(plan, restart=restart, allow_environment_change=allow_environment_change, go=go)
+    require_versions(plan.recipe.runtime.libraries)
+    work = partial(_work, plan, replace(job, pause_after=pause_after))
+    rendezvous, progress = find_rendezvous(), tracked(progress or Progress(), plan)
+    if rendezvous and workers not in (None, rendezvous.size):
+        raise InputError(f"--workers is {workers}, and torchrun or srun started {rendezvous.size}. Leave it out.")
+    if workers and workers > 1 and not rendezvous:
+        return on_workers(workers, work, progress)
+    with catch_signals():
+        return work(rendezvous, progress)
+
+
+def job_of(plan: Plan, *, restart: bool = False, allow_environment_change: bool = False, go: str | None = None) -> Job:
+    recipe, runtime = plan.recipe, plan.recipe.runtime
+    if go is None and runtime.require_go:
+        raise InputError("runtime.require_go is true. Review the plan with `sealrun plan`, then give its id as --go.")
+    if go is not None and go != plan.plan_id:
+        raise InputError(
+            f"--go is {go}, which is not this plan's id: the recipe or its inputs may have changed since.\n"
+            "Review the plan with `sealrun plan`, and give its whole id."
+        )
+    return Job(
+        plan=plan.to_json(),
+        folder=plan.folder,
+        environment=current_environment(runtime.engine),
+        checkpoint=recipe.checkpoint,
+        max_invocation_seconds=runtime.max_invocation_seconds,
+        max_wall_seconds=runtime.max_wall_seconds,
+        best=_goal(plan),
+        finish_with_best=recipe.evaluation is not None and recipe.evaluation.final_model == "best",
+        restart=restart,
+        allow_environment_change=allow_environment_change,
+    )
+
+
+def _goal(plan: Plan) -> Goal | None:
+    if (evaluation := plan.recipe.evaluation) is None:
+        return None
+    return ("eval_score", "max") if evaluation.scorer or plan.recipe.method == "grpo" else ("eval_loss", "min")
+
+
+def _work(plan: Plan, job: Job, rendezvous: Rendezvous | None, progress: Progress) -> Json:
+    from sealrun.training.machine import deterministic
+    from sealrun.training.workers import joined
+
+    with deterministic(), joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:
+
+        def make_stepper(choices: Json, notify: Notify) -> Stepper:
+            from sealrun.training.stepper import Training
+
+            return Training(plan, team, choices, notify)
+
+        return drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)

@@ -1,0 +1,45 @@
+"""Checks a run against its seals, and on request by training a stretch of it again."""
+
+from functools import partial
+from pathlib import Path
+
+from sealrun.errors import InputError
+from sealrun.hosts.rendezvous import Rendezvous, find_rendezvous
+from sealrun.operations.launcher import on_workers
+from sealrun.plans.difference import differences
+from sealrun.plans.environment import current_environment
+from sealrun.plans.plan import Plan, read_plan
+from sealrun.runs import replay as replaying
+from sealrun.runs.interfaces import Progress
+from sealrun.runs.verify import verify_run
+from sealrun.storage import Json
+
+
+def verify(folder: Path, *, replay: bool = False) -> Json:
+    result = verify_run(folder)
+    if not (replay and result["ok"]):
+        return result
+    plan = read_plan(folder)
+    if plan.recipe.runtime.engine != "sealrun":
+        raise InputError(f"{folder} was trained by TRL, whose pickles do not repeat to the byte. Leave out --replay.")
+    execution = replaying.last_stretch(folder)[1].execution
+    work, rendezvous = partial(_replay, plan, folder.resolve(), execution), find_rendezvous()
+    if execution["workers"] > 1 and not rendezvous:
+        replayed = on_workers(execution["workers"], work, Progress())
+    else:
+        replayed = work(rendezvous, Progress())
+    replayed["execution_changes"] += differences(plan.environment, current_environment())
+    return result | {"ok": replayed["ok"], "replay": replayed}
+
+
+def _replay(plan: Plan, folder: Path, execution: Json, rendezvous: Rendezvous | None, _: Progress) -> Json:
+    """As that stretch was run, as far as this machine allows."""
+    from sealrun.training.machine import deterministic
+    from sealrun.training.stepper import Training
+    from sealrun.training.workers import joined
+
+    runtime = plan.recipe.runtime
+    runtime = runtime.model_copy(update={key: execution[key] for key in execution.keys() & dict(runtime).keys()})
+    plan = plan.model_copy(update={"recipe": plan.recipe.model_copy(update={"runtime": runtime})})
+    with deterministic(execution.get("threads")), joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:
+        return replaying.replay(folder, partial(Training, plan, team), team)

@@ -1,0 +1,46 @@
+"""Sets a process up for training that repeats to the bit."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from sealrun.storage import Json
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@contextmanager
+def deterministic(threads: int | None = None) -> Iterator[None]:
+    own_threads = torch.get_num_threads()
+    torch.set_num_threads(threads or own_threads)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch._C._get_deterministic_algorithms(), torch._C._get_deterministic_fill_uninitialized_memory()
+    # The public switch also imports and configures the compiler, which costs seconds.
+    torch._C._set_deterministic_algorithms(True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own_threads)
+        torch._C._set_deterministic_algorithms(before[0])
+        torch._C._set_deterministic_fill_uninitialized_memory(before[1])
+
+
+def keep_freed_memory() -> None:
+    """glibc otherwise returns each large temporary to the system, and the next one pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_MMAP_MAX, 0)
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def hardware(device: torch.device) -> Json:
+    """What can change the rounding."""
+    if device.type == "cuda":
+        return {"device": torch.cuda.get_device_name(device)}
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return {"device": f"cpu ({platform.machine()}, {instructions})", "threads": torch.get_num_threads()}

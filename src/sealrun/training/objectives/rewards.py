@@ -1,0 +1,41 @@
+"""From scorers to rewards, and from a group's rewards to advantages."""
+
+import math
+import statistics
+
+from sealrun.data.rows import Row
+from sealrun.plans.inputs import planned_scorer
+from sealrun.plans.plan import Plan
+from sealrun.scoring.scorers import Score, Scorer
+
+
+class Rewards(Scorer):
+    """The weighted sum of a plan's rewards. One that returns None is left out, and if all do, so is the completion."""
+
+    name = "rewards"
+
+    def __init__(self, plan: Plan) -> None:
+        self.scorers = [planned_scorer(plan, reward.name) for reward in plan.recipe.weighted_rewards]
+        self.weights = [reward.weight for reward in plan.recipe.weighted_rewards]
+
+    def __call__(self, rows: list[Row], completions: list[str], completion_ids: list[list[int]]) -> list[Score]:
+        return [self.total(scores) for scores in self.each(rows, completions, completion_ids)]
+
+    def each(self, rows: list[Row], completions: list[str], completion_ids: list[list[int]]) -> list[list[Score]]:
+        """For each completion, the score of each reward."""
+        by_scorer = [scorer(rows, completions, completion_ids) for scorer in self.scorers]
+        return [list(scores) for scores in zip(*by_scorer, strict=True)]
+
+    def total(self, scores: list[Score]) -> Score:
+        pairs = zip(self.weights, scores, strict=True)
+        terms = [weight * score.value for weight, score in pairs if score.value is not None]
+        return Score(math.fsum(terms) if terms else None, any(score.unparseable for score in scores))
+
+
+def advantages(rewards: list[float | None]) -> list[float]:
+    """Within one group. An unscored completion has none, and is no part of the baseline."""
+    scored = [reward for reward in rewards if reward is not None]
+    if len(set(scored)) < 2:
+        return [0.0] * len(rewards)
+    mean, spread = statistics.fmean(scored), statistics.stdev(scored) + 1e-4
+    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]

@@ -1,0 +1,21 @@
+"""The one learning-rate schedule, over all stages."""
+
+import math
+
+from sealrun.plans.plan import Plan
+
+
+def rate_factor(plan: Plan, step: int) -> float:
+    """The share of its peak rate that each group has at update `step`, counted from 1.
+
+    As in transformers, an update has the rate of the count of updates before it: the first one of a warmup has 0.
+    """
+    training, done = plan.recipe.training, step - 1
+    warmup = math.ceil(training.warmup_steps * (plan.total_updates if training.warmup_steps < 1 else 1))
+    if done < warmup:
+        return done / warmup
+    if plan.recipe.scheduler.startswith("constant"):
+        return 1.0
+    progress = (done - warmup) / (plan.total_updates - warmup)
+    left = 1 - progress if plan.recipe.scheduler == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return training.min_lr_rate + (1 - training.min_lr_rate) * left

@@ -1,0 +1,109 @@
+"""The one training loop: an objective's gradient, then an update rule's step."""
+
+import math
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+
+from sealrun.errors import InputError
+from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.plan import Plan
+from sealrun.runs.interfaces import Notify, Update
+from sealrun.storage import Json, derive_seed, read_json, write_json
+from sealrun.training.machine import hardware, keep_freed_memory
+from sealrun.training.objectives.base import Objective, Setting
+from sealrun.training.rules import diverged
+from sealrun.training.schedule import rate_factor
+from sealrun.training.weights import InitialWeights
+from sealrun.training.workers import Workers
+
+FORMAT = 1
+_EXECUTION_KEYS = {"max_tokens_per_pass", "max_examples_per_pass", "parallelism", "gradient_dtype"}
+_OBJECTIVES = {"sft": "sft:Sft", "grpo": "grpo:Grpo", "pretrain": "pretrain:Pretrain", "speech": "speech:Speech"}
+
+
+class Training:
+    """Nothing carries over from one update to the next but what `save` writes."""
+
+    def __init__(self, plan: Plan, workers: Workers, choices: Json, notify: Notify) -> None:
+        self.plan, self.workers = plan, workers
+        runtime = plan.recipe.runtime
+        if plan.recipe.training.bf16 and workers.device.type != "cuda":
+            raise InputError("training.bf16 needs a CUDA device, and this machine has none. Set it to false.")
+        keep_freed_memory()
+        kind = resolve_name(f"sealrun.training.objectives.{_OBJECTIVES[plan.recipe.method]}")
+        self.objective: Objective = kind(Setting(plan, planned_inputs(plan), workers, choices, notify))
+        self.rule = self.objective.update_rule()
+        with self.rule.final_weights() as weights:
+            self.initial = InitialWeights(weights, workers)
+        self.evaluation: dict[str, float] = {}
+        self.step = 0
+        self.choices = self.objective.choices
+        self.execution = hardware(workers.device) | runtime.model_dump(include=_EXECUTION_KEYS)
+
+    def advance(self, step: int) -> Update:
+        plan, seed = self.plan, self.plan.recipe.seed
+        stage, places = locate(plan, step)
+        rows = [row_at(place, plan.stages[stage].rows, seed, stage) for place in places]
+        factor = rate_factor(plan, step)
+        torch.manual_seed(derive_seed(seed, "dropout", step, self.workers.rank))
+        self.objective.module.train()
+        outcome = self.objective.backward(step, stage, rows)
+        if not math.isfinite(outcome.loss):
+            raise diverged(step, "loss")
+        applied = self.rule.apply(step, factor)
+        self.step = step
+        evaluation = self._evaluate(step) if self._is_evaluated(step) else {}
+
+        lines: list[Json] = []
+        where = {"step": step, "stage": plan.stages[stage].name}
+        if step % plan.recipe.training.logging_steps == 0 or step == plan.total_updates:
+            measured = {"loss": outcome.loss, **applied, **self._rates(factor), "tokens": outcome.tokens}
+            lines.append(where | measured | outcome.metrics)
+        if evaluation:
+            lines.append(where | evaluation)
+        return Update({"metrics.jsonl": lines, **outcome.logs}, outcome.loss, outcome.tokens, evaluation)
+
+    def save(self, folder: Path) -> None:
+        self.rule.save(folder)
+        if self.workers.rank == 0:
+            progress = {"step": self.step, "evaluation": self.evaluation}
+            write_json(folder / "state.json", {"format": FORMAT, **progress, "totals": self.objective.totals})
+
+    def load(self, folder: Path) -> None:
+        state = read_json(folder / "state.json", newest_format=FORMAT)
+        self.step, self.evaluation = state["step"], state["evaluation"]
+        self.objective.totals = state["totals"]
+        self.rule.load(folder)
+
+    def finish(self, model_folder: Path | None, best: Path | None) -> Json:
+        summary = self.objective.summary()
+        if best:
+            self.load(best)
+        with self.rule.final_weights() as weights:
+            result = self.initial.compare(weights)
+            if model_folder:
+                self.objective.export(model_folder, weights, result["weights_sha256"])
+        if self.workers.device.type == "cuda":
+            result["peak_device_memory_bytes"] = max(self.workers.gather(torch.cuda.max_memory_allocated()))
+        return result | summary | {"model_step": self.step, "metrics": self.evaluation}
+
+    def _rates(self, factor: float) -> Json:
+        rates = {group.name: group.peak_rate * factor for group in self.rule.groups}
+        first = {"learning_rate": next(iter(rates.values()))}
+        return first | {"learning_rates": rates} if self.plan.recipe.training.parameter_groups else first
+
+    def _is_evaluated(self, step: int) -> bool:
+        if (settings := self.plan.recipe.evaluation) is None:
+            return False
+        return step == self.plan.total_updates or bool(settings.every_steps and step % settings.every_steps == 0)
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        self.objective.module.eval()
+        with self.rule.final_weights(), torch.no_grad():
+            evaluation = self.objective.evaluate()
+        if not all(map(math.isfinite, evaluation.values())):
+            raise diverged(step, "held-out loss")
+        self.evaluation = evaluation
+        return evaluation

@@ -1,0 +1,90 @@
+"""The workers of a run, on torch.distributed: gloo on CPU, NCCL on CUDA."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.hosts.rendezvous import Rendezvous
+from sealrun.models.loading import choose_device
+
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=2)
+"""How long workers wait for one that is tokenising, uploading or exporting. One that dies is noticed at once."""
+_NUMBERS_PER_MESSAGE = 2**24
+
+
+class Workers:
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        # Python objects travel by gloo in a group of their own, so that none can be mistaken for a gradient.
+        self._objects = distributed.new_group(backend="gloo", timeout=_PATIENCE) if size > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with self._talking():
+            distributed.all_gather_object(values, value, group=self._objects)
+        return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Every worker's result. If one of them raises a SealrunError, all raise it."""
+        try:
+            outcome: tuple[Any, SealrunError | None] = work(), None
+        except SealrunError as error:
+            outcome = None, error
+        outcomes = self.gather(outcome)
+        if failure := next((failure for _, failure in outcomes if failure), None):
+            raise failure
+        return [result for result, _ in outcomes]
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This worker's part, which may be empty. Neighbours stay together."""
+        return items[-(-len(items) * self.rank // self.size) : -(-len(items) * (self.rank + 1) // self.size)]
+
+    def sum_(self, numbers: Tensor, sent_as: torch.dtype | None = None) -> None:
+        """Replaces a flat tensor with its sum over all workers."""
+        for part in numbers.split(_NUMBERS_PER_MESSAGE) if self.size > 1 else []:
+            message = part.to(sent_as or part.dtype)
+            with self._talking():
+                distributed.all_reduce(message)
+            part.copy_(message)
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise ConnectionError(f"worker {self.rank} lost contact with another ({str(error)[:200]})") from error
+
+
+@contextmanager
+def joined(rendezvous: Rendezvous | None, *, use_cpu: bool) -> Iterator[Workers]:
+    device = choose_device(use_cpu)
+    if rendezvous is None:
+        yield Workers(device)
+        return
+    if device.type == "cuda":
+        visible = torch.cuda.device_count()
+        bound_by_slurm = visible == 1 and "SLURM_PROCID" in os.environ
+        if rendezvous.local_rank >= visible and not bound_by_slurm:
+            raise InputError(f"This machine has more workers than its {visible} GPUs. Start one worker for each GPU.")
+        device = torch.device("cuda", rendezvous.local_rank % visible)
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    try:
+        distributed.init_process_group(backend, rendezvous.address, _PATIENCE, rendezvous.size, rendezvous.rank)
+    except (RuntimeError, ValueError) as error:
+        raise SealrunError(f"The workers could not meet: {error}\nCheck MASTER_ADDR and MASTER_PORT.") from error
+    try:
+        yield Workers(device, rendezvous.rank, rendezvous.size)
+    finally:
+        distributed.destroy_process_group()
