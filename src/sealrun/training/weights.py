@@ -29,7 +29,9 @@ class InitialWeights:
 
     def compare(self, weights: Mapping[str, Tensor]) -> Json:
         """The part of result.json that is about weights."""
-        moved = sum((local(weights[name]).cpu() - was).double().square().sum().item() for name, was in self.copies.items())
+        moved = sum(
+            (local(weights[name]).cpu() - was).double().square().sum().item() for name, was in self.copies.items()
+        )
         size = sum(was.double().square().sum().item() for was in self.copies.values())
         if any(map(is_sharded, weights.values())):
             moved, size = sum(self.workers.gather(moved)), sum(self.workers.gather(size))

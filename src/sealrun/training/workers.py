@@ -14,7 +14,6 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.rendezvous import Rendezvous
 from sealrun.models.loading import choose_device
 
-
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)
 """How long workers wait for one that is tokenising, uploading or exporting. One that dies is noticed at once."""
