@@ -1,5 +1,6 @@
 """Works out the `data` settings with which a file will plan, for `sealrun init`."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -46,6 +47,10 @@ def suggest_settings(source: Source, settings: DataSettings | None = None) -> Su
     if rows.repeats:
         data["duplicates"] = "keep"  # two answers to one prompt may both be meant, so lose neither
     return Suggestion(data, len(rows), rows.repeats, rows.uses_tools)
+
+
+def has_columns(source: Source, encoding: str, names: Iterable[str]) -> bool:
+    return set(map(column_name, names)) <= set(map(column_name, _first_record(source, encoding)))
 
 
 def _first_record(source: Source, encoding: str) -> Json:

@@ -1,24 +1,25 @@
 """Writes a trained model as a folder that plain transformers or PEFT loads."""
 
 import copy
+import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftModel
 from transformers import GenerationConfig
 
 from sealrun.data.tools import load_tools
 from sealrun.errors import InputError
-from sealrun.models.adapters import can_save_adapter, save_adapter
+from sealrun.models.adapters import CONFIG_FILE, WEIGHTS_FILE, can_save_adapter, save_adapter
 from sealrun.models.card import model_card
-from sealrun.plans.pins import ORIGIN_FILE
+from sealrun.models.fingerprint import check_reloaded, fingerprint
+from sealrun.models.loading import choose_device, load_model
+from sealrun.models.rendering import Renderer
+from sealrun.plans.pins import ORIGIN_FILE, ModelPin
 from sealrun.plans.plan import Plan
-from sealrun.storage import Json, hash_file, write_json, write_text
+from sealrun.storage import Json, hash_file, read_json, write_json, write_text
 
 FORMAT = 1
-_PROBE_TEXT = 'Which tool books a table for 2 at 19:30? {"name": "book", "arguments": {"seats": 2}}'
-_PROBE_TOKENS = 32
 
 
 def save_model(
@@ -35,15 +36,10 @@ def save_model(
         "base": plan.model.weights.identity if plan.model.weights else None,
         "method": plan.recipe.method,
         "prompts": _prompt_settings(plan),
-        "probe": _probe(model, tokenizer),
+        "fingerprint": fingerprint(model, tokenizer, stop_ids),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    # None of the base's sampling settings: by default the model then decodes as it did when it was evaluated.
-    generation = GenerationConfig(
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=stop_ids or None,
-        pad_token_id=tokenizer.pad_token_id if tokenizer.pad_token_id is not None else next(iter(stop_ids), None),
-    )
+    generation = generation_config(tokenizer, stop_ids)
     if as_adapter:
         save_adapter(model, plan.model, folder)
         generation.save_pretrained(folder)
@@ -56,31 +52,21 @@ def save_model(
     write_text(folder / "README.md", model_card(plan, origin, adapter=as_adapter))
 
 
+def generation_config(tokenizer: Any, stop_ids: list[int]) -> Any:
+    """None of the base's sampling settings: by default the model then decodes as it did when it was evaluated."""
+    return GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=list(stop_ids) or None,
+        pad_token_id=tokenizer.pad_token_id if tokenizer.pad_token_id is not None else next(iter(stop_ids), None),
+    )
+
+
 def save_whole(model: Any, generation: Any, folder: Path) -> None:
     own, model.generation_config = model.generation_config, generation
     try:
         model.save_pretrained(folder)
     finally:
         model.generation_config = own
-
-
-def probe_logprobs(model: Any, ids: list[int]) -> list[float]:
-    """The log-probability of each token after the first, by the model's ordinary forward pass."""
-    was_training = model.training
-    tokens = torch.tensor([ids], device=model.device)
-    try:
-        with torch.no_grad():
-            logits = model.eval()(input_ids=tokens, use_cache=False).logits[0, :-1].float()
-    finally:
-        model.train(was_training)
-    return list(logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0].tolist())
-
-
-def _probe(model: Any, tokenizer: Any) -> Json:
-    """How the model behaved while it was still in memory. An export is held to this."""
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _PROBE_TOKENS
-    ids = tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)[: min(_PROBE_TOKENS, context)]
-    return {"ids": ids, "logprobs": probe_logprobs(model, ids)}
 
 
 def _prompt_settings(plan: Plan) -> Json:
@@ -94,5 +80,37 @@ def _prompt_settings(plan: Plan) -> Json:
         "system": data.system,
         "columns": data.columns,
         "template_kwargs": plan.recipe.chat_template_kwargs.model_dump(exclude_none=True),
-        "plain_text": data.plain_text,
+        "plain_text": data.plain_text or (plan.recipe.method == "pretrain"),
     }
+
+
+def write_export(pin: ModelPin, plan: Plan, folder: Path, *, merge: bool, destination: Path) -> float:
+    """Makes `folder`, which is to become `destination`, from a run's model. Returns what `check_reloaded` does."""
+    assert pin.weights is not None and pin.origin is not None
+    source = pin.adapter or pin.weights
+    with source.opened() as run_model:
+        shutil.copytree(run_model, folder, copy_function=shutil.copyfile)
+    origin = pin.origin | {"folder": str(destination)}
+    if pin.adapter and merge:
+        model = load_model(pin, choose_device(use_cpu=True))
+        for name in (CONFIG_FILE, WEIGHTS_FILE):
+            (folder / name).unlink()
+        save_whole(model, GenerationConfig.from_pretrained(folder), folder)
+        del model  # the check loads a second copy
+        write_text(folder / "README.md", model_card(plan, origin, adapter=False))
+    elif pin.adapter:
+        with pin.weights.opened():  # fetches a Hub base; a local one may have moved along with the run
+            config = read_json(folder / CONFIG_FILE) | {"base_model_name_or_path": pin.weights.name}
+        write_json(folder / CONFIG_FILE, config)
+    write_json(folder / ORIGIN_FILE, origin)
+    return check_reloaded(folder, origin["fingerprint"])
+
+
+def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> float:
+    """Any model, whole, with the template and stop ids that training would give it."""
+    model = load_model(pin, choose_device(use_cpu=True))
+    expected = fingerprint(model, renderer.tokenizer, renderer.stop_ids)
+    save_whole(model, generation_config(renderer.tokenizer, renderer.stop_ids), folder)
+    renderer.tokenizer.save_pretrained(folder)
+    del model
+    return check_reloaded(folder, expected)

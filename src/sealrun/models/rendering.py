@@ -115,8 +115,8 @@ class Renderer:
         if prompt.rstrip().endswith("<think>"):
             if "</think>" not in turn["content"] or turn.get("tool_calls"):
                 raise TemplateRefusal(
-                    "the chat template opens a <think> block, so the target must be text that holds a thought "
-                    "and </think>. Add them, or use a model that does not always think."
+                    "the chat template opens a <think> block, and the target does not close it. Give the target a "
+                    "thought, or set chat_template_kwargs.enable_thinking to false if the model allows that."
                 )
             return str(turn["content"].lstrip().removeprefix("<think>").lstrip("\n"))
         opening = render(self.tokenizer, [*context, {"role": "assistant", "content": f"{MARK}Turn"}], tools)

@@ -58,6 +58,12 @@ def require_run(folder: Path) -> None:
         raise InputError(f"{folder} is not a run: it has no {PLAN}. Give the output_dir of a recipe that was trained.")
 
 
+def enclosing_run(path: Path) -> Path | None:
+    """The run that `path` is, or would lie in."""
+    folders = [path.resolve(), *path.resolve().parents]
+    return next((folder for folder in folders if all((folder / name).is_file() for name in (PLAN, RESULT))), None)
+
+
 class Quarantine:
     """Where one start puts what it cannot use. The folder is made when the first thing arrives."""
 

@@ -1,0 +1,116 @@
+"""`init` and `inspect`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
+from sealrun.cli.output import JsonFlag, SetOption, printable, say, show
+from sealrun.storage import Json
+
+commands = typer.Typer()
+
+_BAR_WIDTH = 40
+
+
+@commands.command()
+def init(
+    model: Annotated[str, typer.Option(metavar="NAME", help="A Hub name[@revision], a folder, or a finished run.")],
+    data: Annotated[Path, typer.Option(metavar="FILE", help="The rows to train on: a file or a glob.")],
+    recipe: Annotated[Path, typer.Argument(metavar="[RECIPE]", help="The file to write.")] = Path("recipe.yaml"),
+    tools: ToolsOption = None,
+    system: SystemOption = None,
+    column: ColumnOption = None,
+    overrides: SetOption = None,
+    allow_download: DownloadFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a commented recipe for a model and a data file."""
+    from sealrun.operations.starter import init
+
+    changes = data_overrides(tools, system, column, overrides)
+    result = init(model, data, recipe, overrides=changes, allow_download=allow_download)
+    for note in result["notes"]:
+        say(f"note: {note}")
+    show(result, as_json, _describe_recipe)
+
+
+@commands.command()
+def inspect(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, a saved plan or a run.")],
+    examples: Annotated[int, typer.Option(min=0, help="How many rows of each stage to show.")] = 3,
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show which tokens are trained, the rows' lengths, and what prefix sharing saves."""
+    from sealrun.operations.inspection import inspect
+
+    result = inspect(recipe, overrides, examples=examples)
+    for note in result["notes"]:
+        say(f"note: {note}")
+    if not as_json:
+        _print_examples(result["examples"])
+    show(result, as_json, _describe_tokens)
+
+
+def _describe_recipe(result: Json) -> Iterator[str]:
+    yield (
+        f"Wrote {result['recipe']}: {result['rows']:,} rows to train on, {result['held_out_rows']:,} held out, "
+        f"{result['total_updates']:,} updates."
+    )
+    yield "Next: sealrun inspect {0}, then sealrun train {0}".format(shlex.quote(result["recipe"]))
+
+
+def _print_examples(examples: list[Json]) -> None:
+    colour = (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
+
+    def marked(text: str) -> str:
+        return typer.style(text, fg="green", bold=True) if colour else f"⟦{text}⟧"
+
+    if any(example["trained_tokens"] for example in examples):
+        print(f"Trained tokens look {marked('like this')}.\n")
+    for example in examples:
+        print(printable(f"── {example['place']}: {example['tokens']:,} tokens, {example['trained_tokens']:,} trained"))
+        spans = ((printable(span["text"]), span["trained"]) for span in example["spans"])
+        print("".join(marked(text) if trained else text for text, trained in spans), end="\n\n")
+
+
+def _describe_tokens(result: Json) -> Iterator[str]:
+    lengths, sharing, reserved = result["lengths"], result["sharing"], result["reserved_for_completion"]
+    yield (
+        f"{'Prompt lengths' if reserved else 'Lengths'} of {result['rows']:,} rows, in tokens: "
+        f"{lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,.0f}"
+    )
+    tallest = max(part["rows"] for part in lengths["histogram"])
+    for part in lengths["histogram"]:
+        bar = "█" * -(-part["rows"] * _BAR_WIDTH // tallest)
+        yield f"  {part['from']:>7,} to {part['to']:<7,} {part['rows']:>9,} {bar}".rstrip()
+    yield ""
+    yield from _describe_overlong(result)
+    yield (
+        f"Prefix sharing saves {sharing['saved']:.0%} of the {'prompt ' * bool(reserved)}tokens to compute: "
+        f"{sharing['tree_tokens']:,} in place of {sharing['tokens']:,}, over {sharing['updates']:,} of the updates."
+    )
+    yield f"Generation stops at: {' '.join(result['stop_tokens'])}"
+
+
+def _describe_overlong(result: Json) -> Iterator[str]:
+    overlong, reserved = result["overlong"], result["reserved_for_completion"]
+    if result["max_length"] is None:
+        yield "The model has no limit on length."
+        return
+    limit = f"{result['max_length']:,} tokens" + f", {reserved:,} of them kept for the completion" * bool(reserved)
+    if not overlong["rows"]:
+        yield f"Every row fits in {limit}."
+        return
+    fate = "They are dropped." if overlong["policy"] == "drop" else "`train` refuses them."
+    yield f"Rows that do not fit in {limit}: {overlong['rows']:,}. {fate}"
+    yield from (f"  {row['place']}: {row['tokens']:,}" for row in overlong["first"])
+    if overlong["policy"] != "drop":
+        needed = result["lengths"]["max"] + reserved
+        yield f'Raise training.max_length to {needed:,}, or set data.overlong to "drop".'

@@ -1,0 +1,114 @@
+"""A saved model under evaluation. Its rows are checked before its weights are loaded."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+from sealrun.data.dataset import Dataset
+from sealrun.data.rows import Row
+from sealrun.errors import InputError, SealrunError
+from sealrun.evaluation.scoring import score_rows
+from sealrun.models.generation import generate
+from sealrun.models.loading import choose_device, context_length, load_config, load_model
+from sealrun.models.network import Network
+from sealrun.models.rendering import Renderer
+from sealrun.plans.methods.base import check_rows
+from sealrun.plans.pins import ModelPin
+from sealrun.scoring.scorers import Scorer
+from sealrun.storage import Json
+
+_ROWS_AT_ONCE = 128
+_UNMEASURED = {
+    "completion": None,
+    "score": None,
+    "unparseable": False,
+    "finished": None,
+    "prompt_tokens": 0,
+    "completion_tokens": 0,
+    "loss": None,
+    "target_tokens": 0,
+}
+
+
+class Candidate:
+    def __init__(self, pin: ModelPin, renderer: Renderer, *, use_cpu: bool = False) -> None:
+        self.renderer, self._pin, self._use_cpu = renderer, pin, use_cpu
+        self._context = context_length(load_config(pin)) or math.inf
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(load_model(self._pin, choose_device(self._use_cpu)))
+
+    def overlong_rows(self, rows: Dataset[Row], *, loss: bool, drop: bool) -> set[int]:
+        """Renders every row, and refuses those that cannot be measured, unless they may be dropped."""
+        overlong, numbers = set(), iter(range(len(rows)))
+
+        def problem(row: Row) -> str | None:
+            number = next(numbers)
+            try:
+                too_long = self._too_long(row, loss)
+            except InputError as error:
+                return str(error).removeprefix(f"{row.place}: ")
+            if too_long and not drop:
+                return f'{too_long}. Shorten it, or set data.overlong to "drop".'
+            if too_long:
+                overlong.add(number)
+            return None
+
+        check_rows(rows, problem)
+        return overlong
+
+    def measure(
+        self,
+        rows: Dataset[Row],
+        dropped: set[int],
+        scorer: Scorer | None,
+        max_new_tokens: int,
+        *,
+        loss: bool,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> list[Json]:
+        """One result for each row, in order."""
+        results: list[Json] = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            chunk = {number: rows[number] for number in range(start, min(start + _ROWS_AT_ONCE, len(rows)))}
+            results += [{"place": row.place, **_UNMEASURED, "dropped": n in dropped} for n, row in chunk.items()]
+            kept = {number: row for number, row in chunk.items() if number not in dropped}
+            parts = [self._losses(list(kept.values()))] if loss else []
+            if scorer:
+                parts.append(score_rows(self._network, self.renderer, list(kept.values()), scorer, max_new_tokens))
+            for part in parts:
+                for number, found in zip(kept, part, strict=True):
+                    results[number] |= found
+            if progress:
+                progress(len(results), len(rows))
+        return results
+
+    def complete(self, rows: list[Row], max_new_tokens: int, temperature: float, seeds: list[int]) -> list[Json]:
+        for row in rows:
+            if too_long := self._too_long(row, loss=False):
+                raise InputError(f"{row.place}: {too_long}. Shorten it.")
+        prompts, stops = [self.renderer.prompt(row) for row in rows], self.renderer.stop_ids
+        completions = generate(self._network, prompts, stops, max_new_tokens, temperature=temperature, seeds=seeds)
+        return [{"completion": self.renderer.decode(done.ids), "finished": done.finished} for done in completions]
+
+    def _too_long(self, row: Row, loss: bool) -> str | None:
+        if loss and row.trained:
+            what, length, room = "row", max(len(ids) for ids, _ in self.renderer.sequences(row)), self._context
+        else:
+            what, length, room = "prompt", len(self.renderer.prompt(row)), self._context - 1
+        if length <= room:
+            return None
+        return f"the {what} is {length:,} tokens long, and the model's context is {self._context:,}"
+
+    def _losses(self, rows: list[Row]) -> list[Json]:
+        by_row = [self.renderer.sequences(row) for row in rows]
+        flat = [sequence for sequences in by_row for sequence in sequences]
+        sums = iter(self._network.losses(flat) if flat else ())
+        results: list[Json] = []
+        for row, sequences in zip(rows, by_row, strict=True):
+            total, tokens = sum(next(sums) for _ in sequences), sum(len(trained) for _, trained in sequences)
+            if not math.isfinite(total):
+                raise SealrunError(f"{row.place}: the loss is {total}, so the model's weights are damaged or diverged.")
+            results.append({"loss": total / tokens, "target_tokens": tokens} if tokens else {})
+        return results

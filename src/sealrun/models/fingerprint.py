@@ -1,0 +1,89 @@
+"""How a model behaved while it was still in memory, and the check that saved files behave the same."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from sealrun.errors import SealrunError
+from sealrun.models.adapters import CONFIG_FILE
+from sealrun.models.loading import context_length
+from sealrun.storage import Json, hash_value
+
+TOLERANCE = 2e-3
+"""Well above what merging in fp32, or another device, does to a log-probability."""
+_TEXT = 'Which tool books a table for 2 at 19:30? {"name": "book", "arguments": {"seats": 2}}'
+_TOKENS = 32
+
+
+def fingerprint(model: Any, tokenizer: Any, stop_ids: list[int]) -> Json:
+    ids = tokenizer.encode(_TEXT, add_special_tokens=False)[: min(_TOKENS, context_length(model.config) or _TOKENS)]
+    return {
+        "ids": ids,
+        "logprobs": _logprobs(model, ids),
+        "stop_ids": list(stop_ids),
+        "template_sha256": _template_hash(tokenizer),
+    }
+
+
+def check_reloaded(folder: Path, expected: Json) -> float:
+    """Loads `folder` as a user without Sealrun would, and returns the largest change of a log-probability."""
+    try:
+        model, missing = _load_plainly(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        stop_ids = GenerationConfig.from_pretrained(folder).eos_token_id or []
+        logprobs = _logprobs(model, expected["ids"])
+    except Exception as error:  # whatever a user's own loading would die of
+        raise _broken(f"it does not load with plain transformers: {str(error)[:300].strip()}") from error
+    difference = (torch.tensor(logprobs) - torch.tensor(expected["logprobs"])).abs().max().item()
+    ids = tokenizer.encode(_TEXT, add_special_tokens=False)[: len(expected["ids"])]
+    faults = {
+        f"{len(missing)} weights are missing": bool(missing),
+        f"its log-probabilities differ from the trained model's by up to {difference:.2g}": not difference <= TOLERANCE,
+        "its tokenizer gives other tokens": ids != expected["ids"],
+        "its chat template is another": _template_hash(tokenizer) != expected["template_sha256"],
+        f"its stop ids are {stop_ids}, and not {expected['stop_ids']}": stop_ids != expected["stop_ids"],
+    }
+    if found := [fault for fault, holds in faults.items() if holds]:
+        raise _broken("; ".join(found))
+    return float(difference)
+
+
+def _load_plainly(folder: Path) -> tuple[Any, list[str]]:
+    options = {"dtype": torch.float32, "local_files_only": True, "trust_remote_code": False, "use_safetensors": True}
+    if not (folder / CONFIG_FILE).exists():
+        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+        return model, list(report["missing_keys"])
+    config = PeftConfig.from_pretrained(folder)
+    base = AutoModelForCausalLM.from_pretrained(config.base_model_name_or_path, revision=config.revision, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would go on with an untrained layer
+        return PeftModel.from_pretrained(base, folder, torch_device="cpu"), []
+
+
+def _logprobs(model: Any, ids: list[int]) -> list[float]:
+    """Of each token after the first, by the model's ordinary forward pass."""
+    was_training = model.training
+    tokens = torch.tensor([ids], device=model.device)
+    try:
+        with torch.no_grad():
+            logits = model.eval()(input_ids=tokens, use_cache=False).logits[0, :-1].float()
+    finally:
+        model.train(was_training)
+    return list(logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0].tolist())
+
+
+def _template_hash(tokenizer: Any) -> str:
+    templates = [tokenizer.chat_template, getattr(tokenizer, "response_template", None)]
+    # Reading a template's file turns CRLF into LF, and so does Jinja.
+    return hash_value([text.replace("\r\n", "\n") if isinstance(text, str) else text for text in templates])
+
+
+def _broken(cause: str) -> SealrunError:
+    return SealrunError(
+        f"The export was reloaded and is not the model that was trained: {cause}.\n"
+        "Nothing was written. Check the free space, and that transformers and PEFT are the versions in plan.json."
+    )

@@ -1,0 +1,155 @@
+"""Measures a saved model on held-out rows, alone or paired with another."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.order import subset
+from sealrun.data.rows import Row
+from sealrun.data.settings import DataSettings, Source
+from sealrun.data.shapes import PROMPTS, TARGETS
+from sealrun.data.suggest import has_columns
+from sealrun.evaluation.results_file import check_destination, write_results
+from sealrun.evaluation.summary import compare, summarize
+from sealrun.operations.saved_models import ARGUMENTS, Prompting, named_model, open_candidate, pin_saved, prompting
+from sealrun.plans.documents import Overrides, validate
+from sealrun.plans.methods.base import check_rows
+from sealrun.plans.pins import ModelPin
+from sealrun.plans.recipe import ModelSettings, TemplateSettings
+from sealrun.runs.layout import enclosing_run
+from sealrun.scoring.scorers import Scorer, load_scorer
+from sealrun.settings import CodeName, Count, LocalPath, Section
+from sealrun.storage import Json, hash_value
+
+Progress = Callable[[int, int], None]
+"""Takes the rows done and the rows in all."""
+
+
+class _Request(Section):
+    data: LocalPath
+    scorer: CodeName | None
+    max_rows: Count | None
+    max_new_tokens: Count
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    *,
+    scorer: str | None = None,
+    against: str | Path | None = None,
+    overrides: Overrides | None = None,
+    max_rows: int | None = None,
+    max_new_tokens: int = 256,
+    allow_download: bool = False,
+    out: str | Path | None = None,
+    progress: Progress | None = None,
+) -> Json:
+    """The held-out loss of a run, a model's folder or a Hub model, and with `scorer` the score of its completions.
+
+    Rows get the tools and system prompt that the model was trained with. `overrides` sets a recipe's
+    `data` and `chat_template_kwargs` keys. The per-row results are returned, and written to `out`.
+    """
+    arguments = {"data": str(data), "scorer": scorer, "max_rows": max_rows, "max_new_tokens": max_new_tokens}
+    request = validate(_Request, arguments, ARGUMENTS)
+    if out is not None:
+        check_destination(Path(out))
+    names = [named_model(name, allow_download) for name in (model, against) if name is not None]
+    pins = [pin_saved(name) for name in names]
+    overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
+    judge = load_scorer(request.scorer) if request.scorer else None
+    rows = _open_rows(request.data, prompting(pins, overrides).data, pins, judge)
+    rows = subset(rows, max_rows, 0) if max_rows else rows
+    # Both models see the same rows, and each sees them through its own template.
+    layouts = [prompting([pin, *pins], overrides) for pin in pins]
+    (results, *other), notes = _measure(pins, layouts, rows, judge, max_new_tokens, progress=progress)
+    report = {
+        "model": names[0].name,
+        "data": request.data,
+        "scorer": scorer,
+        "rows": len(rows),
+        **summarize(results),
+        "dropped": sum(result["dropped"] for result in results),
+    }
+    for theirs in other:
+        report |= {"against": {"model": names[1].name, **summarize(theirs)}, **compare(results, theirs)}
+        if any(a["target_tokens"] != b["target_tokens"] for a, b in zip(results, theirs, strict=True)):
+            notes.append("The two models cut the targets into other tokens, so their losses are not comparable.")
+        results = [ours | {"against": _without_row(found)} for ours, found in zip(results, theirs, strict=True)]
+    if out is not None:
+        write_results(Path(out), results)
+    return report | {"notes": notes, "results_file": out and str(out), "results": results}
+
+
+def evaluate_rows(
+    model: ModelSettings,
+    data: Source,
+    settings: DataSettings,
+    *,
+    scorer: str | None,
+    max_new_tokens: int = 256,
+    template_kwargs: Json | None = None,
+    loss: bool = True,
+    use_cpu: bool = False,
+    max_rows: int | None = None,
+) -> list[Json]:
+    """The per-row results in the files' order, for a caller that holds a recipe's settings."""
+    judge = load_scorer(scorer) if scorer else None
+    rows = _open_rows(data, settings, [], judge)
+    rows = subset(rows, max_rows, 0) if max_rows else rows
+    layout = Prompting(data=settings, chat_template_kwargs=TemplateSettings(**template_kwargs or {}))
+    return _measure([pin_saved(model)], [layout], rows, judge, max_new_tokens, loss=loss, use_cpu=use_cpu)[0][0]
+
+
+def default_results_file(model: str, data: str, *arguments: object) -> Path:
+    """Under the current folder, or beside the run if that lies in one. Other arguments give another name."""
+    run = enclosing_run(Path.cwd())
+    names = [re.sub(r"[^\w-]+", "_", Path(name).resolve().name.partition(".json")[0])[:60] for name in (model, data)]
+    key = hash_value(repr([Path(model).resolve(), Path(data).resolve(), *arguments]))
+    return (run.parent if run else Path()) / "evaluations" / f"{'-'.join(names)}-{key[:8]}.jsonl"
+
+
+def _open_rows(source: Source, settings: DataSettings, pins: list[ModelPin], scorer: Scorer | None) -> Dataset[Row]:
+    """The training file's column names apply, unless the user gives others or this file has other ones."""
+    trained = next((pin.origin["prompts"]["columns"] for pin in pins if pin.origin), {})
+    if trained and not settings.columns and has_columns(source, settings.encoding, trained.values()):
+        settings = settings.model_copy(update={"columns": trained})
+    rows = open_dataset(source, settings, PROMPTS if scorer else TARGETS)
+    if scorer:
+        check_rows(rows, scorer.check)
+    return rows
+
+
+def _measure(
+    pins: list[ModelPin],
+    layouts: list[Prompting],
+    rows: Dataset[Row],
+    scorer: Scorer | None,
+    max_new_tokens: int,
+    *,
+    loss: bool = True,
+    use_cpu: bool = False,
+    progress: Progress | None = None,
+) -> tuple[list[list[Json]], list[str]]:
+    """Each model's results, and the notes. A row that is too long for one model is dropped for all."""
+    waiting = [
+        open_candidate(pin, layout, uses_tools=rows.uses_tools, use_cpu=use_cpu)
+        for pin, layout in zip(pins, layouts, strict=True)
+    ]
+    drop = layouts[0].data.overlong == "drop"
+    dropped = {number for candidate in waiting for number in candidate.overlong_rows(rows, loss=loss, drop=drop)}
+    notes = list(dict.fromkeys([*rows.notes, *(note for candidate in waiting for note in candidate.renderer.notes)]))
+    results: list[list[Json]] = []
+
+    def report(done: int, total: int) -> None:
+        if progress:
+            progress(len(results) * total + done, len(pins) * total)
+
+    while waiting:  # one model's weights are in memory at a time
+        results.append(waiting.pop(0).measure(rows, dropped, scorer, max_new_tokens, loss=loss, progress=report))
+    return results, notes
+
+
+def _without_row(result: Json) -> Json:
+    return {key: value for key, value in result.items() if key not in {"place", "dropped"}}

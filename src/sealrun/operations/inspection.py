@@ -1,0 +1,122 @@
+"""What a recipe would train on, in tokens. No weights are loaded."""
+
+from itertools import groupby, islice
+from pathlib import Path
+
+import numpy as np
+
+from sealrun.data.dataset import Dataset
+from sealrun.data.rows import Row
+from sealrun.errors import InputError
+from sealrun.models.loading import context_length, load_config
+from sealrun.models.rendering import Renderer, plan_renderer
+from sealrun.models.sequences import Sequence
+from sealrun.models.token_cache import TokenizedRows, prompted, tokenized
+from sealrun.models.tree import Tree
+from sealrun.operations import planning
+from sealrun.plans.documents import Overrides
+from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.plan import Plan
+from sealrun.storage import Json
+
+_SAMPLED_UPDATES = 20
+_BINS = 10
+_LISTED_ROWS = 20
+
+
+def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: int = 3) -> Json:
+    plan = planning.plan(Path(path), overrides)
+    if plan.recipe.method not in ("sft", "grpo"):
+        raise InputError(
+            f"inspect shows the turns of conversations, and method is {plan.recipe.method}. Use `sealrun plan`."
+        )
+    inputs = planned_inputs(plan)
+    renderer = plan_renderer(plan, inputs)
+    max_length = plan.recipe.training.max_length or context_length(load_config(plan.model))
+    reserve = plan.recipe.training.max_completion_length if plan.recipe.method == "grpo" else 0
+    limit = None if max_length is None else max_length - reserve
+    stages = [_tokens(plan, rows, renderer) for rows in inputs.stages]
+    lengths = np.concatenate([tokens.lengths for tokens in stages])
+    shown = (
+        _example(renderer, row, sequence)
+        for rows, tokens in zip(inputs.stages, stages, strict=True)
+        for number, row in enumerate(islice(rows, examples))
+        for sequence in tokens[number]
+    )
+    return {
+        "plan_id": plan.plan_id,
+        "rows": plan.rows,
+        "examples": list(shown),
+        "lengths": _lengths(lengths),
+        "max_length": max_length,
+        "reserved_for_completion": reserve,
+        "overlong": _overlong(inputs.stages, stages, limit) | {"policy": plan.recipe.data.overlong},
+        "sharing": _sharing(plan, stages, limit),
+        "stop_tokens": renderer.tokenizer.convert_ids_to_tokens(renderer.stop_ids),
+        "notes": [*plan.notes, *renderer.notes],
+    }
+
+
+def _tokens(plan: Plan, rows: Dataset[Row], renderer: Renderer) -> TokenizedRows:
+    """With no limit, so that overlong rows are shown and not refused."""
+    if plan.recipe.method == "grpo":
+        return prompted(rows, renderer, max_length=None, reserve=0, overlong="error")
+    return tokenized(rows, renderer, max_length=None, overlong="error")
+
+
+def _example(renderer: Renderer, row: Row, sequence: Sequence) -> Json:
+    """Each span is cut from the text so far, since a token's text can depend on what precedes it."""
+    ids, trained = sequence.ids, set(sequence.trained)
+    spans: list[Json] = []
+    text = ""
+    for is_trained, places in groupby(range(len(ids)), trained.__contains__):
+        longer = renderer.text(ids[: max(places) + 1])
+        spans.append({"text": longer[len(text) :], "trained": is_trained})
+        text = longer
+    return {
+        "place": row.place,
+        "text": text,
+        "trained_text": "".join(span["text"] for span in spans if span["trained"]),
+        "spans": spans,
+        "tokens": len(ids),
+        "trained_tokens": len(trained),
+    }
+
+
+def _lengths(lengths: np.ndarray) -> Json:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = (high - low) // _BINS + 1
+    counts = np.bincount((lengths - low) // width).tolist()
+    return {
+        "min": low,
+        "median": float(np.median(lengths)),
+        "max": high,
+        "histogram": [
+            {"from": low + place * width, "to": low + (place + 1) * width - 1, "rows": count}
+            for place, count in enumerate(counts)
+        ],
+    }
+
+
+def _overlong(datasets: list[Dataset[Row]], stages: list[TokenizedRows], limit: int | None) -> Json:
+    count, first = 0, []
+    for rows, tokens in zip(datasets, stages, strict=True):
+        numbers = [] if limit is None else np.flatnonzero(tokens.lengths > limit).tolist()
+        count += len(numbers)
+        first += [{"place": rows[n].place, "tokens": int(tokens.lengths[n])} for n in numbers[:_LISTED_ROWS]]
+    return {"rows": count, "first": first[:_LISTED_ROWS]}
+
+
+def _sharing(plan: Plan, stages: list[TokenizedRows], limit: int | None) -> Json:
+    """Over some of the planned updates, spread across the run: their tokens, and their trees' nodes."""
+    steps = range(1, plan.total_updates + 1, -(-plan.total_updates // _SAMPLED_UPDATES))
+    copies = plan.global_batch_size // plan.rows_per_update
+    plain = shared = 0
+    for step in steps:
+        stage, places = locate(plan, step)
+        tokens = stages[stage]
+        numbers = [row_at(place, len(tokens), plan.recipe.seed, stage) for place in places]
+        batch = [ids for n in numbers if limit is None or tokens.lengths[n] <= limit for ids, _ in tokens[n]]
+        plain += copies * sum(map(len, batch))
+        shared += len(Tree(batch)) if batch else 0
+    return {"updates": len(steps), "tokens": plain, "tree_tokens": shared, "saved": 1 - shared / plain if plain else 0}

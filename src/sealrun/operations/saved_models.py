@@ -1,0 +1,68 @@
+"""Finds a model by the name that a user gives, and the way in which it expects to be prompted."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from sealrun.data.settings import DataSettings
+from sealrun.operations.planning import require_whole
+from sealrun.plans.documents import Overrides, override, validate
+from sealrun.plans.pins import ModelPin, pin_model
+from sealrun.plans.recipe import ModelSettings, TemplateSettings
+from sealrun.settings import Section
+from sealrun.storage import Json, cache_folder, hash_value, write_json
+
+if TYPE_CHECKING:
+    from sealrun.evaluation.candidate import Candidate
+
+ARGUMENTS = Path("the arguments")
+"""Stands for a document in the current folder, so that paths in arguments are read as those in a recipe are."""
+
+
+class Prompting(Section):
+    """The sections of a recipe that decide how a row is put to a model."""
+
+    data: DataSettings = Field(default_factory=DataSettings)
+    chat_template_kwargs: TemplateSettings = Field(default_factory=TemplateSettings)
+
+
+def named_model(name: str | Path, allow_download: bool) -> ModelSettings:
+    """A run, a model's folder, or a Hub name, which may end in @REVISION."""
+    document: Json = {"name": str(name.expanduser().absolute() if isinstance(name, Path) else name)}
+    if "@" in document["name"] and not document["name"].startswith((".", "/", "~")) and not Path(name).exists():
+        document["name"], _, document["revision"] = document["name"].partition("@")
+    return validate(ModelSettings, document | {"allow_download": allow_download}, ARGUMENTS)
+
+
+def pin_saved(model: ModelSettings) -> ModelPin:
+    require_whole(model.name or "")
+    return pin_model(model)
+
+
+def prompting(pins: list[ModelPin], overrides: Overrides | None) -> Prompting:
+    """How the first of `pins` that Sealrun trained was prompted, with the user's changes."""
+    trained = next((pin.origin["prompts"] for pin in pins if pin.origin), None)
+    document: Json = {"data": {"duplicates": "keep"}}
+    if trained:
+        document["data"] |= {key: trained[key] for key in ("system", "plain_text")}
+        document["data"]["tools"] = trained["tools"] and str(_tools_file(trained["tools"]))
+        document["chat_template_kwargs"] = trained["template_kwargs"]
+    return validate(Prompting, override(document, overrides or ()), ARGUMENTS)
+
+
+def open_candidate(pin: ModelPin, settings: Prompting, *, uses_tools: bool, use_cpu: bool = False) -> "Candidate":
+    from sealrun.evaluation.candidate import Candidate
+    from sealrun.models.rendering import load_renderer
+
+    template_kwargs = settings.chat_template_kwargs.model_dump(exclude_none=True)
+    plain_text = settings.data.plain_text
+    renderer = load_renderer(pin, template_kwargs=template_kwargs, plain_text=plain_text, uses_tools=uses_tools)
+    return Candidate(pin, renderer, use_cpu=use_cpu)
+
+
+def _tools_file(tools: list[Json]) -> Path:
+    # The order of a tool's keys reaches the prompt, so it is part of the name.
+    path = cache_folder("tools") / f"{hash_value(repr(tools))}.json"
+    write_json(path, tools)
+    return path

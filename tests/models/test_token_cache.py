@@ -1,0 +1,138 @@
+import threading
+
+import pytest
+from support.families import family_tokenizer
+from support.recipes import write_rows
+
+from sealrun.data.dataset import open_dataset
+from sealrun.data.settings import DataSettings
+from sealrun.data.shapes import TARGETS
+from sealrun.errors import InputError
+from sealrun.models.rendering import Renderer
+from sealrun.models.sequences import Sequence
+from sealrun.models.token_cache import prompted, tokenized
+
+
+class Counting(Renderer):
+    rendered = 0
+
+    def sequences(self, row):
+        self.rendered += 1
+        return super().sequences(row)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEALRUN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "tokens"
+
+
+def dataset(folder, records, name="train.jsonl"):
+    return open_dataset(str(write_rows(folder / name, records)), DataSettings(), TARGETS)
+
+
+def of_lengths(folder, *lengths):
+    """As plain text, a row is BOS, the prompt, one target and EOS."""
+    records = [{"prompt": chr(97 + n) * (length - 3), "completion": "y"} for n, length in enumerate(lengths)]
+    return dataset(folder, records), Counting(family_tokenizer("llama3"), plain_text=True)
+
+
+def unlimited(rows, renderer):
+    return list(tokenized(rows, renderer, max_length=None, overlong="error"))
+
+
+def test_cached_rows_are_the_renderers_own(tmp_path):
+    turns = [[{"role": role, "content": role * n} for role in ["user", "assistant"] * n] for n in (1, 3, 2)]
+    rows, renderer = dataset(tmp_path, [{"messages": m} for m in turns]), Renderer(family_tokenizer("qwen3"))
+    assert unlimited(rows, renderer) == [renderer.sequences(row) for row in rows]
+    assert [len(sequences) for sequences in unlimited(rows, renderer)] == [1, 3, 2]
+    prompts = prompted(rows, renderer, max_length=None, reserve=5, overlong="error")
+    assert list(prompts) == [[Sequence(renderer.prompt(row), [])] for row in rows]
+
+
+def test_the_same_rows_at_another_path_are_not_tokenised_again(tmp_path):
+    first = unlimited(*of_lengths(tmp_path / "a", 5, 6))
+    rows, renderer = of_lengths(tmp_path / "b", 5, 6)
+    assert (unlimited(rows, renderer), renderer.rendered) == (first, 0)
+
+
+def test_other_rows_settings_or_vocabularies_get_their_own_tokens(tmp_path):
+    rows = dataset(tmp_path, [{"prompt": "abc", "completion": "b"}])
+    larger = family_tokenizer("qwen3")
+    larger.add_tokens(["abc"])
+    found = [
+        unlimited(rows, Renderer(family_tokenizer("qwen3"))),
+        unlimited(rows, Renderer(family_tokenizer("qwen3"), template_kwargs={"enable_thinking": False})),
+        unlimited(rows, Renderer(larger)),
+        unlimited(dataset(tmp_path, [{"prompt": "abc", "completion": "c"}]), Renderer(family_tokenizer("qwen3"))),
+    ]
+    assert len(set(map(repr, found))) == 4
+
+
+@pytest.mark.parametrize("name", ["tokens", "ends", "lengths", "index.json"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_cache_is_rebuilt(tmp_path, cache, name, damage):
+    whole = unlimited(*of_lengths(tmp_path, 5, 6))
+    (path,) = cache.glob(f"*/{name}")
+    data = path.read_bytes()
+    path.unlink()
+    if damage != "remove":
+        path.write_bytes(data[:8] if damage == "cut" else data[:8] + bytes([data[8] ^ 1]) + data[9:])
+    rows, renderer = of_lengths(tmp_path, 5, 6)
+    assert (unlimited(rows, renderer), renderer.rendered) == (whole, 2)
+
+
+def test_workers_that_start_together_tokenise_once(tmp_path):
+    workers, found = [of_lengths(tmp_path, *range(5, 25)) for _ in range(4)], []
+    threads = [threading.Thread(target=lambda w=worker: found.append(unlimited(*w))) for worker in workers]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == [found[0]] * 4
+    assert sum(renderer.rendered for _, renderer in workers) == 20
+
+
+def test_overlong_rows_are_an_error_that_names_them_and_the_remedy(tmp_path):
+    with pytest.raises(InputError) as error:
+        tokenized(*of_lengths(tmp_path, 1024, 1381, 9, 1412, 1025), max_length=1024, overlong="error")
+    assert str(error.value).endswith(
+        "train.jsonl, line 2: the row is 1,381 tokens long, and training.max_length is 1,024 (2 more rows too: 4, 5).\n"
+        'Raise training.max_length to 1,412, or set data.overlong to "drop".'
+    )
+
+
+def test_a_dropped_row_keeps_its_place_and_is_counted(tmp_path):
+    tokens = tokenized(*of_lengths(tmp_path, 8, 9, 7), max_length=8, overlong="drop")
+    assert ([[len(ids) for ids, _ in row] for row in tokens], tokens.dropped) == ([[8], [], [7]], 1)
+
+
+def test_dropping_every_row_is_an_error(tmp_path):
+    with pytest.raises(InputError, match="none of them fits"):
+        tokenized(*of_lengths(tmp_path, 8, 9), max_length=7, overlong="drop")
+
+
+def test_a_prompt_must_leave_room_for_its_completion(tmp_path):
+    rows, renderer = of_lengths(tmp_path, 8, 9)
+    assert prompted(rows, renderer, max_length=10, reserve=4, overlong="drop").dropped == 1
+    with pytest.raises(InputError, match=r"(?s)line 2: the prompt is 7 tokens long.*4 more.*max_length to 11"):
+        prompted(rows, renderer, max_length=10, reserve=4, overlong="error")
+
+
+def test_twenty_refused_rows_are_named_at_once_and_nothing_is_cached(tmp_path, cache):
+    rows = dataset(tmp_path, [{"prompt": f"{n}<|im_end|>", "completion": "a"} for n in range(23)])
+    with pytest.raises(InputError) as error:
+        unlimited(rows, Renderer(family_tokenizer("smollm2")))
+    *lines, last = str(error.value).splitlines()
+    assert (len(lines), last) == (20, "3 more rows have problems too.")
+    assert "line 20: message 1 holds" in lines[-1]
+    assert not [path for path in cache.iterdir() if path.is_dir()]
+
+
+def test_notes_on_rows_are_given_again_from_the_cache(tmp_path):
+    messages = [{"role": "user", "content": "a", "name": "ada"}, {"role": "assistant", "content": "b"}]
+    rows = dataset(tmp_path, [{"messages": messages}])
+    for _ in range(2):
+        renderer = Renderer(family_tokenizer("smollm2"))
+        unlimited(rows, renderer)
+        assert len([note for note in renderer.notes if '"name"' in note]) == 1
