@@ -1,0 +1,127 @@
+"""What the audit asks of each run."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.plans.difference import differences
+from sealrun.plans.plan import Plan
+from sealrun.runs import layout
+from sealrun.runs.logs import read_lines
+from sealrun.runs.seals import Problem
+from sealrun.runs.verify import verify_run
+from sealrun.storage import Json, read_json
+from sealrun.sweeps.status import metric_of
+
+Finding = tuple[str, str]
+"""The name of a check, and what it found."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    expected: Plan
+    result: Json
+    state: str
+
+
+def check_run(run: Run, metric: str, owners: dict[str, str]) -> Iterator[Finding]:
+    """`owners` gives the name of the run that each plan id belongs to."""
+    if not any((run.folder / name).exists() for name in (layout.PLAN, layout.RECORD, layout.RESULT)):
+        yield (
+            "missing",
+            "it is still in the queue" if run.state == "queued" else "it has not run, or its folder is gone",
+        )
+        return
+    yield from _plan(run, owners)
+    yield from _seals(run)
+    yield from _environment(run)
+    if run.state == "completed":
+        yield from _totals(run)
+        yield from _metric(run, metric)
+        yield from _checkpoints(run)
+    else:
+        where = f"after {run.result.get('steps', 0)} of {run.expected.total_updates} updates"
+        cause = f": {error}" if (error := str(run.result.get("error") or "").partition("\n")[0]) else ""
+        yield "diverged" if run.state == "diverged" else "unfinished", f"{run.state} {where}{cause}"
+
+
+def _plan(run: Run, owners: dict[str, str]) -> Iterator[Finding]:
+    try:
+        found = read_json(run.folder / layout.PLAN)
+    except InputError:
+        yield "plan", f"{layout.PLAN} is missing or cannot be read"
+        return
+    expected = run.expected.to_json()
+    changes = differences(_without_paths(expected), _without_paths(found))
+    owner = owners.get(str(found.get("plan_id")))
+    if found.get("plan_id") != run.expected.plan_id and owner:
+        yield "plan", f"it holds the run {owner} ({'; '.join(c for c in changes if not c.startswith('plan_id'))})"
+    elif changes:
+        yield "plan", f"{layout.PLAN} is not the frozen plan ({'; '.join(changes)})"
+    elif run.result and run.result.get("plan_id") != run.expected.plan_id:
+        yield "plan", f"{layout.RESULT} is that of {owners.get(str(run.result.get('plan_id')), 'another plan')}"
+
+
+def _without_paths(plan: Json) -> Json:
+    """The parts of a plan that stay the same when its sweep moves."""
+    recipe, definition = (part if isinstance(part := plan.get(key), dict) else {} for key in ("recipe", "definition"))
+    kept = {key: recipe.get(key) for key in ("seed", "training", "lora", "decentralized", "runtime", "checkpoint")}
+    if isinstance(kept["checkpoint"], dict):
+        kept["checkpoint"] = kept["checkpoint"] | {"remote": None}
+    own = {key: plan.get(key) for key in ("plan_id", "total_updates", "environment")}
+    return {**own, **definition, "recipe": kept}
+
+
+def _seals(run: Run) -> Iterator[Finding]:
+    try:
+        problems = [str(Problem(**problem)) for problem in verify_run(run.folder)["problems"]]
+    except SealrunError as error:
+        problems = [str(error)]
+    yield from (("seal", problem) for problem in problems)
+
+
+def _environment(run: Run) -> Iterator[Finding]:
+    """Every start counts: a run may have left the frozen code and come back to it."""
+    seen = [line.get("environment") for line in [run.result, *read_lines(run.folder / layout.EVENTS)]]
+    for text in dict.fromkeys(json.dumps(each) for each in seen if isinstance(each, dict)):
+        if changes := differences(run.expected.environment, json.loads(text)):
+            yield "environment", f"it ran with other code or libraries than the frozen ones ({'; '.join(changes)})"
+
+
+def _totals(run: Run) -> Iterator[Finding]:
+    plan, steps, tokens = run.expected, run.result.get("steps"), run.result.get("tokens")
+    if steps != plan.total_updates:
+        yield "steps", f"it did {steps} updates, and {plan.total_updates} were planned"
+    # Only pretraining knows its tokens when it is planned. Elsewhere the steps fix the rows, and so the tokens.
+    planned = plan.details.get("tokens_per_row", 0) * sum(stage.presentations for stage in plan.stages)
+    if not tokens or (planned and tokens != planned):
+        yield "tokens", f"it trained on {tokens} tokens" + (f", and {planned} were planned" if planned else "")
+
+
+def _metric(run: Run, metric: str) -> Iterator[Finding]:
+    metrics = run.result["metrics"] if isinstance(run.result.get("metrics"), dict) else {}
+    if metric_of(run.result, metric) is None:
+        yield "metric", f"it has no finite {metric} (its metrics are: {', '.join(metrics) or 'none'})"
+    if held_out := run.expected.evaluation:
+        measured, dropped = metric_of(run.result, "eval_rows"), metric_of(run.result, "eval_rows_dropped") or 0
+        if measured is None or measured + dropped != held_out.rows:
+            yield "metric", f"it was measured on {metrics.get('eval_rows', 'none')} of {held_out.rows} validation rows"
+
+
+def _checkpoints(run: Run) -> Iterator[Finding]:
+    plan, policy = run.expected, run.expected.recipe.checkpoint
+    present = layout.steps_in(run.folder / layout.CHECKPOINTS)
+    between_stages = len(plan.stages) if len(plan.stages) > 1 else 0
+    most = between_stages + (policy.keep + 1 if policy.keep else 0)  # the best one stays too
+    if len(present) > most:
+        yield "checkpoints", f"it holds {len(present)} checkpoints, and checkpoint.keep is {policy.keep}"
+    if policy.keep and plan.total_updates not in present:
+        yield "checkpoints", f"it lacks its last checkpoint, and checkpoint.keep is {policy.keep}"
+    if (saved := (run.folder / layout.MODEL).is_dir()) != policy.save_model:
+        yield (
+            "checkpoints",
+            f"it has {'a' if saved else 'no'} model, and checkpoint.save_model is {str(not saved).lower()}",
+        )

@@ -1,0 +1,143 @@
+"""CSV files of runs: those that we write, and those that other tools wrote."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from sealrun.errors import InputError, near_miss
+from sealrun.storage import Json, write_text
+from sealrun.sweeps.records import Record, describe, settings_key, spell
+
+RUN_COLUMNS = ("status", "steps", "tokens", "seconds", "peak_memory_bytes", "run", "plan_id")
+FACT_COLUMNS = ("data_sha256", "environment_sha256")
+"""With the seed and the metric, these are the columns of runs.csv that are not settings."""
+
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NO_VALUE = {"", "nan", "inf", "+inf", "-inf", "infinity", "-infinity", "null", "none", "na", "n/a", "#n/a"}
+_UNFINISHED = {"failed", "diverged", "crashed", "killed", "paused", "running", "waiting"}
+_WORDS = {"": None, "none": None, "null": None, "true": True, "false": False}
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    file = io.StringIO()
+    csv.writer(file).writerows([_cell(value) for value in row] for row in [header, *rows])
+    write_text(path, file.getvalue())
+
+
+def write_groups(path: Path, groups: list[Json], columns: Sequence[str]) -> None:
+    """One line for each group: its settings, then `columns`."""
+    keys = list(groups[0]["settings"])
+    write_table(path, [*keys, *columns], ([*group["settings"].values(), *map(group.get, columns)] for group in groups))
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and _FORMULA.match(value):
+        return "'" + value
+    return "" if value is None else spell(value)
+
+
+def read_runs(path: Path, metric: str | None) -> list[Record]:
+    """A row is a run. Every column is a setting, but for the seed, the metric and the others of runs.csv."""
+    header, *rows = _rows(path)
+    names = _names(path, *header, metric)
+    assert metric is not None
+    keys = [name for name in names if name not in ("seed", metric, "", *RUN_COLUMNS, *FACT_COLUMNS)]
+    records, lines = [], dict[Any, int]()
+    for line, cells in rows:
+        if len(cells) < len(names) or any(cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: it has {len(cells)} cells, and the header has {len(names)}. "
+                "Correct the line, or remove it if it is not a run."
+            )
+        record = _record(f"{path}, line {line}", dict(zip(names, cells, strict=False)), keys, metric)
+        if (first := lines.setdefault((settings_key(record.settings), record.seed), line)) != line:
+            raise InputError(
+                f"{path}, line {line}: seed {record.seed} of {describe(record.settings)} is on line {first} too. "
+                "Keep one row for each run, or add the column that tells them apart."
+            )
+        records.append(record)
+    if not records:
+        raise InputError(f"{path} has a header and no runs. Add a row for each run.")
+    return records
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: the text is not UTF-8. Save the file as CSV in UTF-8.") from error
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+
+    def filled() -> Iterator[tuple[int, list[str]]]:
+        for row in reader:
+            if any(cells := [_unguarded(cell.strip()) for cell in row]):
+                yield reader.line_num, cells
+
+    try:
+        rows = list(filled())
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Save the file as CSV.") from error
+    if not rows:
+        raise InputError(f"{path} is empty. It needs a header and a row for each run.")
+    return rows
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def _names(path: Path, line: int, header: list[str], metric: str | None) -> list[str]:
+    ours = {name.casefold(): name for name in ("seed", "status", metric or "")}
+    names = [ours.get(name.casefold(), name) for name in header]
+    while not names[-1]:
+        names.pop()
+    if "seed" not in names:
+        raise InputError(
+            f'{path}, line {line}: the header has no column "seed" (it has: {", ".join(names)[:200]}). '
+            "The first line must name the columns, with commas, semicolons or tabs between them."
+        )
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f'{path}, line {line}: the column "{repeated[0]}" is repeated. Give each its own name.')
+    others = [name for name in names if name not in ("seed", "")]
+    if not metric:
+        raise InputError(f"{path}: name the column to compare with --metric. Its columns are: {', '.join(others)}.")
+    if metric not in others:
+        raise InputError(f'{path} has no column "{metric}" for --metric. {near_miss(metric, others)}')
+    return names
+
+
+def _record(place: str, row: dict[str, str], keys: list[str], metric: str) -> Record:
+    seed, cell = _value(row["seed"]), row[metric]
+    if not _NUMBER.fullmatch(row["seed"]) or not isinstance(seed, int | float) or seed % 1:
+        raise InputError(f'{place}: seed is "{row["seed"]}". Give a whole number, or remove the line if it is no run.')
+    if cell.casefold() not in _NO_VALUE and not _NUMBER.fullmatch(cell):
+        raise InputError(
+            f'{place}: {metric} is "{cell}", which is not a plain number. Write it like 1234.5, with a decimal '
+            "point, or leave the cell empty for a run with no result."
+        )
+    status = row.get("status", "").casefold()
+    finite = _NUMBER.fullmatch(cell) and math.isfinite(float(cell))
+    note = status if status in _UNFINISHED else "" if finite else f"no finite {metric}"
+    facts = {name: row[name] for name in FACT_COLUMNS if row.get(name)}
+    return Record({key: _value(row[key]) for key in keys}, int(seed), None if note else float(cell), note, facts)
+
+
+def _value(cell: str) -> Any:
+    """Reads a setting, so that 1e-3 pairs with 0.001 and TRUE with true."""
+    if _NUMBER.fullmatch(cell) and math.isfinite(float(cell)):
+        return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
+    if cell.startswith(("[", "{")):
+        try:
+            return json.loads(cell, parse_constant=str)
+        except (ValueError, RecursionError):
+            return cell
+    return _WORDS.get(cell.casefold(), cell)

@@ -1,0 +1,22 @@
+"""Makes the imports that a plan's training needs, so that processes forked afterwards need not."""
+
+import importlib
+from contextlib import suppress
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from sealrun.errors import SealrunError
+from sealrun.models.loading import load_config
+from sealrun.plans.plan import Plan
+
+
+def preload(plan: Plan) -> int:
+    """Returns the number of GPUs. It starts neither CUDA nor a thread pool, since neither survives a fork."""
+    modules = ["sealrun.training.stepper", f"sealrun.training.objectives.{plan.recipe.method}"]
+    modules += ["trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"] * (plan.recipe.runtime.engine == "trl")
+    with suppress(ImportError, KeyError, SealrunError):  # the run meets the same fault, and explains it
+        for name in modules:
+            importlib.import_module(name)
+        MODEL_FOR_CAUSAL_LM_MAPPING[type(load_config(plan.model))]  # the look-up imports the model's code
+    return torch.cuda.device_count()
