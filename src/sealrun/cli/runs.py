@@ -17,9 +17,10 @@ Run = Annotated[Path, typer.Argument(help="A run's folder.")]
 @commands.command()
 def status(run: Run, as_json: JsonFlag = False) -> None:
     """Show where a run stands."""
+    from sealrun.hosts.slurm import slurm_status
     from sealrun.runs.status import run_status
 
-    show(run_status(run), as_json, _describe_status)
+    show(run_status(run) | {"slurm": slurm_status(run)}, as_json, _describe_status)
 
 
 @commands.command()
@@ -54,6 +55,7 @@ def _describe_status(status: Json) -> Iterator[str]:
         "time": status.get("seconds")
         and _duration(status["seconds"]) + (f", about {_duration(left)} left" if left else ""),
         "deadline": state != "completed" and status.get("deadline"),
+        "remote": status["copy_problem"],
         "starts": status["starts"],
         "checkpoints": ", ".join(map(str, status["checkpoints"])) or "none",
         "best": best and f"step {best['step']:,}",

@@ -1,11 +1,71 @@
-"""Finds out where this process runs."""
+"""Finds out where this process runs, and where its run keeps a copy."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
+from sealrun.errors import PAUSED_EXIT_STATUS
+from sealrun.hosts.determined import DeterminedHost, in_trial
+from sealrun.hosts.remote import RemoteHost
 from sealrun.hosts.slurm import SlurmHost
 from sealrun.runs.host import Host
+from sealrun.runs.interfaces import Notify, Update
 from sealrun.runs.job import Job
+from sealrun.storage import Json
 
 
 def choose_host(job: Job) -> Host:
-    return SlurmHost() if "SLURM_JOB_ID" in os.environ else Host()
+    hosts: list[Host] = [SlurmHost()] if "SLURM_JOB_ID" in os.environ else []
+    hosts += [DeterminedHost(job)] if in_trial() else []
+    hosts += [RemoteHost(job)] if job.checkpoint.remote else []
+    return Several(hosts)
+
+
+def exit_status(result: Json) -> int:
+    """After an acknowledged preemption, Determined takes any status but 0 for a crash."""
+    return PAUSED_EXIT_STATUS if result["status"] == "paused" and not result.get("preemption_acknowledged") else 0
+
+
+class Several(Host):
+    def __init__(self, hosts: list[Host]) -> None:
+        self._hosts = hosts
+
+    def open(self, notify: Notify) -> None:
+        for host in self._hosts:
+            host.open(notify)
+
+    def describe(self) -> Json:
+        return {key: value for host in self._hosts for key, value in host.describe().items()}
+
+    def restore(self, step: int | None) -> int | None:
+        restored = None
+        for host in self._hosts:
+            restored = host.restore(restored or step) or restored
+        return restored
+
+    def pause_reason(self) -> str | None:
+        return next(filter(None, (host.pause_reason() for host in self._hosts)), None)
+
+    def report(self, step: int, update: Update) -> None:
+        for host in self._hosts:
+            host.report(step, update)
+
+    def publish(self) -> None:
+        for host in self._hosts:
+            host.publish()
+
+    @contextmanager
+    def reading(self) -> Iterator[set[int]]:
+        with ExitStack() as held:
+            yield {step for host in self._hosts for step in held.enter_context(host.reading())}
+
+    def flush(self) -> None:
+        for host in self._hosts:
+            host.flush()
+
+    def settle(self, result: Json) -> Json:
+        return {key: value for host in self._hosts for key, value in host.settle(result).items()}
+
+    def close(self) -> None:
+        for host in self._hosts:
+            host.close()

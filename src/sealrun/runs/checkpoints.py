@@ -77,11 +77,14 @@ def ranked(seals: Iterable[CheckpointSeal], goal: Goal | None) -> list[Checkpoin
 
 def retained(job: Job, seals: Mapping[int, CheckpointSeal], *, finished: bool = False) -> set[int]:
     """Which of these checkpoints stay: the newest, the best, and those that end a stage."""
-    steps, keep = sorted(seals), job.checkpoint.keep
-    kept = set(job.boundaries) & set(steps)
-    if keep or not finished:
-        kept |= {*steps[-max(keep, 1) :], *(seal.step for seal in ranked(seals.values(), job.best)[:1])}
-    return kept
+    if finished and not job.checkpoint.keep:
+        return seals.keys() & job.boundaries
+    return protected(job, seals) | set(sorted(seals)[-max(job.checkpoint.keep, 1) :])
+
+
+def protected(job: Job, seals: Mapping[int, CheckpointSeal]) -> set[int]:
+    """Those that stay however old they are."""
+    return (seals.keys() & job.boundaries) | {seal.step for seal in ranked(seals.values(), job.best)[:1]}
 
 
 def remove_checkpoint(run: Path, step: int) -> None:

@@ -17,12 +17,12 @@ class Host:
         """Which allocation this is, for the record of this start."""
         return {}
 
-    def restore(self, step: int | None) -> bool:
-        """Replaces the folder's state by a newer copy, if there is one, and says whether it did.
+    def restore(self, step: int | None) -> int | None:
+        """Replaces the folder's state by a newer copy, if there is one, and returns that copy's step.
 
         `step` is that of the folder's newest whole checkpoint: 0 if there is none, None if no run began here.
         """
-        return False
+        return None
 
     def pause_reason(self) -> str | None:
         """Asked after every update, so it must not wait."""
@@ -42,5 +42,9 @@ class Host:
     def flush(self) -> None:
         """Waits until what was published has arrived, or has failed to."""
 
-    def close(self, result: Json) -> None:
-        """The last call. The result is empty if the start was refused."""
+    def settle(self, result: Json) -> Json:
+        """The run has paused or completed, and is flushed. What this returns is added to the result."""
+        return {}
+
+    def close(self) -> None:
+        """The last call, which comes even if `open` did not."""

@@ -78,7 +78,12 @@ class Keeper:
         return None
 
     def _finished(self) -> Json | None:
-        return require_finished(self.run) if stored_result(self.run).get("status") == "completed" else None
+        if stored_result(self.run).get("status") != "completed":
+            return None
+        result = require_finished(self.run)
+        self.events.step = result["steps"]
+        self.events.start_recording()  # its copy may yet have to catch up
+        return result
 
     def _admit(self, found: resume.Survey) -> None:
         job, notify = self.job, self.events.notify
@@ -201,18 +206,19 @@ class Keeper:
     def best_checkpoint(self) -> Path | None:
         """The best one that is whole, if the final model is to be the best."""
         self.sealer.wait()
-        for seal in ranked(self._present.values(), self.job.best if self.job.finish_with_best else None):
+        if not self.job.finish_with_best:
+            return None
+        for seal in ranked(resume.sealed_chain(self.run, self.job.plan_id).values(), self.job.best):
             path = layout.checkpoint_path(self.run, seal.step)
             try:
                 read_checkpoint(self.run, path, self.job.plan_id, seal.step)
+                return path
             except Damaged as damage:
-                message = f"The best checkpoint, of step {seal.step:,}, is damaged ({damage}). Taking the next best."
+                message = f"Step {seal.step:,} scored best, but cannot be the final model ({damage})."
                 self.events.notify("best_damaged", message, damaged=seal.step)
                 layout.Quarantine(self.run).take(path)
-                del self._present[seal.step]
+                self._present.pop(seal.step, None)
                 self.same_bits = False
-            else:
-                return path
         return None
 
     def result(self, status: str, **more: object) -> Json:

@@ -1,6 +1,7 @@
 """Finds the checkpoint to go on from, and takes the folder back to it."""
 
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +38,10 @@ def survey(run: Path, plan_id: str) -> Survey:
     return Survey(None, damage)
 
 
-def sealed_chain(run: Path, plan_id: str) -> dict[int, CheckpointSeal]:
+def sealed_chain(run: Path, plan_id: str, steps: Iterable[int] | None = None) -> dict[int, CheckpointSeal]:
     """The readable seals, by step, including those of pruned checkpoints."""
     chain = {}
-    for step in layout.steps_in(run / SEALS):
+    for step in layout.steps_in(run / SEALS) if steps is None else steps:
         with suppress(Damaged):
             seal = read_stamped(CheckpointSeal, run, layout.seal_copy_path(run, step))
             if (seal.plan_id, seal.step) == (plan_id, step):

@@ -74,7 +74,7 @@ class Session:
         self.signals = self._cleanup.enter_context(catch_signals())
         if self._leads:
             self._cleanup.callback(self._keeper.release)
-            self._cleanup.callback(lambda: self._host.close(self.result))
+            self._cleanup.callback(self._host.close)
         self.result, self.step, self.choices = self._lead(self._open)
         if self._leads:
             # The host's client may have put handlers of its own in place of ours.
@@ -185,7 +185,7 @@ class Session:
             self._host.flush()
             if self.result["status"] == "paused":
                 self._keeper.prune()
-            return self.result
+            return self.result | self._host.settle(self.result)
 
         self.result = self._lead(concluded)
         return self.result

@@ -1,5 +1,6 @@
 """Where a run stands, read from its folder without changing it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from sealrun.runs import layout
@@ -33,8 +34,15 @@ def run_status(folder: Path) -> Json:
         "stages": _stages(plan, steps),
         "checkpoints": layout.steps_in(folder / layout.CHECKPOINTS),
         "starts": sum(event.get("kind") in {"started", "resumed"} for event in events),
+        "copy_problem": copy_problem(events),
         "events": [{key: event.get(key) for key in ("time", "kind", "step", "message")} for event in events[-5:]],
     }
+
+
+def copy_problem(events: Iterable[Json]) -> str | None:
+    """Why the run's copy is behind, if the last word on it was bad."""
+    copies = [event for event in events if event.get("kind") in {"copy_failed", "copy_recovered"}]
+    return copies[-1].get("message") if copies and copies[-1]["kind"] == "copy_failed" else None
 
 
 def _stages(plan: Json, steps: int) -> list[Json]:

@@ -1,0 +1,172 @@
+"""Brings a run back from a store: staged, verified, and then swapped in."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.hosts.snapshots import checkpoint_name, read_record, sealed_steps, step_in
+from sealrun.hosts.stores import FolderStore, Store
+from sealrun.plans.difference import differences
+from sealrun.runs import layout
+from sealrun.runs.admission import stored_record
+from sealrun.runs.checkpoints import protected
+from sealrun.runs.interfaces import Notify, say_nothing
+from sealrun.runs.job import Job
+from sealrun.runs.layout import CHECKPOINTS, EVENTS, PLAN, RECORD, RESULT, SEAL, SEALS
+from sealrun.runs.resume import sealed_chain
+from sealrun.runs.seals import CheckpointSeal, Damaged, FinalSeal, Problem, Seal, read_checkpoint, read_stamped
+from sealrun.runs.verify import require_finished
+from sealrun.storage import hash_file, read_json, sync, write_json
+
+
+def require_own_store(job: Job, store: Store, names: set[str]) -> None:
+    """The store must be empty, or hold this plan's run, or one that never got as far as its first update."""
+    if PLAN not in names:
+        if others := sorted(name for name in names if name.partition("/")[0] not in layout.NOT_CONTENT):
+            raise InputError(f"{store} holds files that are not this run's ({others[0]}). Give the run its own place.")
+        return
+    with suppress(ValueError, AttributeError):  # the seals will tell whose a damaged plan is
+        stored = json.loads(store.read(PLAN))
+        if stored.get("plan_id") != job.plan_id and names - {PLAN, RECORD}:
+            changes = differences(stored.get("definition") or {}, job.plan["definition"])
+            raise InputError(
+                "\n  ".join([f"{store} holds a run of another plan. What differs:", *changes])
+                + "\nPut that back to resume the run, or give this one its own place."
+            )
+
+
+class Restorer:
+    def __init__(self, job: Job, store: Store, notify: Notify) -> None:
+        self._job, self._store, self._notify = job, store, notify
+        self._names = store.names()
+        require_own_store(job, store, self._names)
+        self.damage: dict[int, str] = {}
+        """What is wrong with each stored checkpoint that was tried in vain."""
+        self.final_is_damaged = False
+
+    def restore(self, have: int | None) -> int | None:
+        """Takes the newest whole state that is newer than step `have`, and returns its step."""
+        self._staging = Path(tempfile.mkdtemp(prefix=".restore.", suffix=".partial", dir=self._job.folder))
+        try:
+            head = self._stage_final() or self._stage_checkpoint(have or 0)
+            if head:
+                self._swap_in()
+                self._notify("restored", f"Restored step {head.step:,} from {self._store}.", source=str(self._store))
+                return head.step
+        finally:
+            shutil.rmtree(self._staging)
+        self._keep_first_start()
+        return None
+
+    def _fetch(self, names: Iterable[str]) -> None:
+        """What is missing is left for the seals to name."""
+        for name in names:
+            (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                self._store.get(name, self._staging / name)
+
+    def _fetch_checkpoint(self, step: int) -> CheckpointSeal | None:
+        path = layout.checkpoint_path(self._staging, step)
+        try:
+            self._fetch([checkpoint_name(step)])
+            seal = read_stamped(CheckpointSeal, self._staging, path / SEAL)
+            self._fetch(checkpoint_name(step, file) for file in seal.files)
+            return read_checkpoint(self._staging, path, self._job.plan_id, step)
+        except Damaged as damage:
+            shutil.rmtree(path)
+            self.damage[step] = str(damage)
+            self._notify("copy_damaged", f"Step {step:,} in {self._store} is damaged ({damage}).", damaged=step)
+            return None
+
+    def _fetch_history(self, head: Seal) -> None:
+        seals = [name for name in self._names if name.startswith(SEALS) and 0 < (step_in(name) or 0) <= head.step]
+        self._fetch({PLAN, EVENTS, *head.logs, *(name for name in seals if name.count("/") == 1)})
+        if not (self._staging / PLAN).exists() or hash_file(self._staging / PLAN) != head.plan_sha256:
+            write_json(self._staging / PLAN, self._job.plan)
+
+    def _stage_final(self) -> Seal | None:
+        if SEAL not in self._names:
+            return None
+        try:
+            self._fetch([SEAL])
+            final = read_stamped(FinalSeal, self._staging, self._staging / SEAL)
+            if final.plan_id != self._job.plan_id:
+                raise Damaged([Problem(SEAL, "changed", "it is of another plan")])
+            self._fetch_history(final)
+            self._fetch(final.files)
+            require_finished(self._staging)
+        except SealrunError as error:
+            self.final_is_damaged = True
+            cause = " ".join(str(error).splitlines()[1:-1]).strip() or error
+            self._notify("copy_damaged", f"The finished run in {self._store} is damaged ({cause}).")
+            shutil.rmtree(self._staging)
+            self._staging.mkdir()
+            return None
+        for step in final.checkpoints:
+            self._fetch_checkpoint(step)
+        return final
+
+    def _stage_checkpoint(self, have: int) -> Seal | None:
+        steps = sealed_steps(self._names)
+        seal = next(filter(None, (self._fetch_checkpoint(step) for step in reversed(steps) if step > have)), None)
+        if seal is None:
+            return None
+        self._fetch_history(seal)
+        record = read_record(self._store)
+        (record if record and record.choices == seal.run.choices else seal.run).write(self._staging / RECORD)
+        chain = sealed_chain(self._staging, seal.plan_id, (step for step in steps if step < seal.step))
+        for step in sorted(protected(self._job, chain | {seal.step: seal}) - {seal.step}):
+            self._fetch_checkpoint(step)
+        ours, theirs = self._job.folder / EVENTS, self._staging / EVENTS
+        if ours.exists() and (not theirs.exists() or ours.read_bytes().startswith(theirs.read_bytes())):
+            shutil.copyfile(ours, theirs)
+        return seal
+
+    def _swap_in(self) -> None:
+        """What makes a state count leaves first and arrives last, so a kill in here only leads to another restore."""
+        run, quarantine = self._job.folder, layout.Quarantine(self._job.folder)
+        for path in self._staging.rglob("*"):
+            sync(path)
+
+        def in_order(folder: Path) -> list[Path]:
+            last = [CHECKPOINTS, SEAL, RESULT]
+            paths = [path for path in folder.iterdir() if path.name not in {*layout.UNSEALED, self._staging.name, PLAN}]
+            return sorted(paths, key=lambda path: last.index(path.name) if path.name in last else -1)
+
+        for path in reversed(in_order(run)):
+            quarantine.take(path)
+        if (run / PLAN).exists():  # without a plan.json, the folder would look like someone else's
+            shutil.copyfile(run / PLAN, quarantine.place_for(PLAN))
+        for path in [self._staging / PLAN, *in_order(self._staging)]:
+            path.replace(run / path.name)
+        sync(run)
+
+    def _keep_first_start(self) -> None:
+        """The deadline counts from the earliest start on any machine, even if that left no checkpoint."""
+        theirs, ours, run = read_record(self._store), stored_record(self._job), self._job.folder
+        if not theirs or theirs.plan_id != self._job.plan_id or (ours and ours.started <= theirs.started):
+            return
+        if not (run / PLAN).exists():
+            write_json(run / PLAN, self._job.plan)
+        clock = {"started": theirs.started, "max_wall_seconds": theirs.max_wall_seconds}
+        (ours.model_copy(update=clock) if ours else theirs).write(run / RECORD)
+
+
+def require_restart(job: Job, place: str, damage: Iterable[str]) -> None:
+    if not job.restart:
+        raise SealrunError(
+            "\n  ".join([f"No checkpoint in {place} is whole:", *damage])
+            + "\nRepair one, or give --restart to train from the beginning."
+        )
+
+
+def copy_newest(source: Path, target: Path, plan_id: str) -> int | None:
+    """Starts a new folder from the newest whole state of a run, which is only read, and may still be going."""
+    if not (source / PLAN).exists() or (plan := read_json(source / PLAN)).get("plan_id") != plan_id:
+        return None
+    target.mkdir(parents=True, exist_ok=True)
+    return Restorer(Job(plan, target, {}), FolderStore(source), say_nothing).restore(None)

@@ -1,0 +1,87 @@
+"""Copies a run to a store, which then has the layout of a run's folder. The remote copy and Determined share this."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sealrun.hosts.stores import Store
+from sealrun.runs import layout
+from sealrun.runs.checkpoints import protected
+from sealrun.runs.job import Job
+from sealrun.runs.layout import CHECKPOINTS, EVENTS, PLAN, RECORD, RESULT, SEAL, SEALS
+from sealrun.runs.resume import sealed_chain
+from sealrun.runs.seals import CheckpointSeal, Damaged, FinalSeal, RunRecord, Seal, parse_stamped, read_stamped
+from sealrun.runs.verify import stored_result
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What another machine needs of a run, at one moment."""
+
+    run: Path
+    record: RunRecord
+    checkpoints: list[CheckpointSeal]
+    """The newest, the best and those that end a stage, oldest first."""
+    final: FinalSeal | None
+
+    @property
+    def head(self) -> Seal | None:
+        return self.final or (self.checkpoints[-1] if self.checkpoints else None)
+
+    @property
+    def step(self) -> int:
+        return self.head.step if self.head else 0
+
+
+def take_snapshot(job: Job) -> Snapshot:
+    run, final = job.folder, None
+    seals = sealed_chain(run, job.plan_id, layout.steps_in(run / CHECKPOINTS))
+    steps = protected(job, seals) | set(sorted(seals)[-1:])
+    if stored_result(run).get("status") == "completed":
+        final = read_stamped(FinalSeal, run, run / SEAL)
+        steps = seals.keys() & final.checkpoints
+    return Snapshot(run, read_stamped(RunRecord, run, run / RECORD), [seals[step] for step in sorted(steps)], final)
+
+
+def checkpoint_name(step: int, file: str = SEAL) -> str:
+    return f"{CHECKPOINTS}/{layout.step_name(step)}/{file}"
+
+
+def step_in(name: str) -> int | None:
+    """The step that a stored file of a checkpoint, or a stored seal, belongs to."""
+    folder, _, rest = name.partition("/")
+    return layout.step_of(rest.partition("/")[0]) if folder in (CHECKPOINTS, SEALS) else None
+
+
+def sealed_steps(names: Collection[str]) -> list[int]:
+    return sorted(step for name in names if (step := step_in(name)) and name == checkpoint_name(step))
+
+
+def read_record(store: Store) -> RunRecord | None:
+    with suppress(FileNotFoundError, Damaged):
+        return parse_stamped(RunRecord, store.read(RECORD), RECORD)
+    return None
+
+
+def send(snapshot: Snapshot, store: Store, *, held: Collection[int] = ()) -> None:
+    """Each seal goes after all that it covers. `held` are checkpoints of this run that the store has already."""
+    run, head = snapshot.run, snapshot.head
+    store.put(run / PLAN, PLAN)
+    store.write(RECORD, snapshot.record.text().encode())
+    sizes = {name: digest.size for name, digest in head.logs.items()} | {EVENTS: -1} if head else {}
+    for name, size in sizes.items():
+        with suppress(FileNotFoundError), (run / name).open("rb") as log:
+            store.write(name, log.read(size))
+    for step in layout.steps_in(run / SEALS):
+        if max(held, default=0) < step <= snapshot.step:
+            path = layout.seal_copy_path(run, step)
+            store.put(path, f"{SEALS}/{path.name}")
+    for seal in snapshot.checkpoints:
+        if seal.step not in held:
+            for file in seal.files:
+                store.put(run / checkpoint_name(seal.step, file), checkpoint_name(seal.step, file))
+            store.write(checkpoint_name(seal.step), seal.text().encode())
+    if snapshot.final:
+        for name in [*snapshot.final.files.keys() - {RECORD, RESULT}, RESULT, SEAL]:
+            store.put(run / name, name)
