@@ -73,12 +73,9 @@ def fetch(repo: str, commit: str, patterns: list[str], *, kind: Kind, allow_down
     missing = [name for name in wanted if not (folder / name).is_file()]
     if allow_download:
         _download(repo, commit, missing, kind)
-    # transformers fetches only the files that it loads, so its cache lacks others that match.
-    elif needed := [
-        name for name in missing if kind == "dataset" or name.endswith(".safetensors") or missing == wanted
-    ]:
-        raise _not_cached(f"{needed[0]} of the {kind} {repo}")
-    _require_whole(repo, commit, kind, patterns, [name for name in wanted if (folder / name).is_file()])
+    elif missing:
+        raise _not_cached(f"{missing[0]} of the {kind} {repo}")
+    _require_whole(repo, commit, kind, patterns, wanted)
     return folder
 
 

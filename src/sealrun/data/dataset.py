@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import json
 import time
 from array import array
 from collections.abc import Iterator, Sequence
@@ -42,9 +43,12 @@ class Dataset(Generic[R]):
         return len(self._numbers)
 
     def __getitem__(self, number: int) -> R:
-        entry, (value, aside) = self._index.read(self._numbers[number])
+        entry, data = self._index.read(self._numbers[number])
+        value, _, aside = data.partition(b"\n")
         context = self._contexts[entry.file]
-        return self._shape.build(value, aside, context.place(entry.line), context)
+        return self._shape.build(
+            json.loads(value), json.loads(aside) if aside else None, context.place(entry.line), context
+        )
 
     def __iter__(self) -> Iterator[R]:
         return map(self.__getitem__, range(len(self)))
@@ -127,7 +131,7 @@ def _cached(path: Path, readers: list[Context], shape: Shape[Any], watched: _Wat
         if not shape.reads_other_files and (index := _whole(path)):
             return index
         _sweep(path)
-        with staged(path) as partial, partial.open("wb", buffering=1 << 20) as file:
+        with staged(path) as partial, partial.open("wb") as file:
             writer = IndexWriter(file)
             try:
                 summary = Scan(readers, shape, writer).run()

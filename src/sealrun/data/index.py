@@ -12,7 +12,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from sealrun.errors import SealrunError
 from sealrun.storage import Json
@@ -35,27 +35,31 @@ class Entry(NamedTuple):
 
 class IndexWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._entries, self._offset, self._hash = file, bytearray(), 0, hashlib.sha256()
-        self.rows = 0
+        self._file, self._hash = file, hashlib.sha256()
+        self._pending, self._entries = bytearray(), bytearray()
+        self._offset = self.rows = 0
 
     def add(self, data: bytes, file: int, line: int, key: int, prompt: int) -> None:
         self._entries += _ENTRY.pack(self._offset, len(data), zlib.crc32(data), file, line, key, prompt)
-        self._write(data)
+        self._pending += data
+        self._offset += len(data)
         self.rows += 1
+        if len(self._pending) > _PIECE:
+            self._write(self._pending)
+            self._pending.clear()
 
     def entry(self, number: int) -> Entry:
         return Entry(*_ENTRY.unpack_from(self._entries, number * _ENTRY.size))
 
     def finish(self, summary: Json) -> None:
         text = json.dumps(summary | {"format": FORMAT, "rows": self.rows, "entries": self._offset}).encode()
-        self._write(self._entries)
-        self._write(text)
+        for part in (self._pending, self._entries, text):
+            self._write(part)
         self._file.write(_END.pack(len(text), self._hash.digest()))
 
     def _write(self, data: bytes | bytearray) -> None:
         self._file.write(data)
         self._hash.update(data)
-        self._offset += len(data)
 
 
 class Index:
@@ -77,14 +81,14 @@ class Index:
         self.summary: Json = json.loads(self._read(size - length, length))
         self.rows: int = self.summary["rows"]
 
-    def read(self, number: int) -> tuple[Entry, Any]:
+    def read(self, number: int) -> tuple[Entry, bytes]:
         packed = self._read(self.summary["entries"] + number * _ENTRY.size, _ENTRY.size)
         if len(packed) == _ENTRY.size:
             entry = Entry(*_ENTRY.unpack(packed))
             if 0 < entry.length <= self.summary["entries"] - entry.offset:
                 data = self._read(entry.offset, entry.length)
                 if zlib.crc32(data) == entry.checksum:
-                    return entry, json.loads(data)
+                    return entry, data
         raise SealrunError(f"The cached rows in {self._path} were damaged while in use. Run the command again.")
 
     def column(self, name: str) -> Iterator[int]:

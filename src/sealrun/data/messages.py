@@ -60,6 +60,10 @@ def read_text(value: Any, field: str) -> str:
 
 def _message(item: Any) -> tuple[Json, bool]:
     """Its errors begin with the path inside the message."""
+    if type(item) is dict and len(item) == 2:  # most turns need nothing done to them
+        role, content = item.get("role"), item.get("content")
+        if role in ("user", "assistant", "system") and type(content) is str and content and not content.isspace():
+            return {"role": role, "content": content}, role == "assistant"
     if isinstance(item, str) and item.startswith("{"):
         item = parse_json(item, "")
     if not isinstance(item, dict):
@@ -88,7 +92,7 @@ def _message(item: Any) -> tuple[Json, bool]:
 def _tool_result(value: Any) -> str:
     if value is None or (value and isinstance(value, list) and all(map(_is_part, value))):
         return read_text(value, ".content")
-    return json.dumps(value, ensure_ascii=False, default=repr)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_part(value: Any) -> bool:

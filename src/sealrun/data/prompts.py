@@ -13,27 +13,27 @@ if TYPE_CHECKING:
     from sealrun.data.dataset import Dataset
 
 _EXAMPLES = 5
+_PLAIN_ASCII = bytes(32 if chr(code).isspace() and code < 128 else code for code in range(256)).lower()
 
 
 def prompt_key(row: Row) -> str:
     """Equal for rows that ask the same. A system prompt or a tool list does not make a question new."""
-    return _digest(_asked(row.prompt)).hex()
+    asked, setting = _spelled(row.prompt)
+    return hashlib.sha256(asked or setting).hexdigest()
 
 
 def prompt_keys(prompt: list[Json], own_tools: list[Json] | None) -> tuple[int, int]:
     """64 bits of all that the model is shown, to find repeats, and 64 bits of `prompt_key`."""
-    asked = shown = _digest(_asked(prompt))
-    setting = [_plain(message["content"]) for message in prompt if message["role"] == "system"]
-    if own_tools:
-        setting.append(repr(own_tools))
-    if setting:
-        shown = _digest("\0".join([asked.hex(), *setting]))
-    return int.from_bytes(shown[:8]), int.from_bytes(asked[:8])
+    asked, setting = _spelled(prompt)
+    key = short_hash(asked or setting)
+    if setting or own_tools:
+        return short_hash(b"%d %b %a" % (key, setting, own_tools)), key
+    return key, key
 
 
-def text_key(text: str) -> int:
-    """A key for `Parsed`, for shapes whose rows are no conversations."""
-    return int.from_bytes(_digest(text)[:8])
+def short_hash(data: bytes) -> int:
+    """A key for `Parsed`."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
 def shared_prompts(train: "Dataset[Row]", evaluation: "Dataset[Row]") -> tuple[int, list[str]]:
@@ -48,18 +48,22 @@ def shared_prompts(train: "Dataset[Row]", evaluation: "Dataset[Row]") -> tuple[i
     return len(pairs), [f"{row.place} and {twin.place}: {quoted(row.prompt[-1]['content'])}" for row, twin in shown]
 
 
-def _asked(prompt: list[Json]) -> str:
-    parts = []
-    for message in [message for message in prompt if message["role"] != "system"] or prompt:
-        parts += [message["role"], _plain(message["content"])]
+def _spelled(prompt: list[Json]) -> tuple[bytes, bytes]:
+    """The conversation, and its system prompts."""
+    asked, setting = [], []
+    for message in prompt:
+        if message["role"] == "system":
+            setting.append(_plain(message["content"]))
+            continue
+        asked += [message["role"].encode(), _plain(message["content"])]
         for call in message.get("tool_calls", ()):
-            parts.append(_plain(json.dumps(call["function"], sort_keys=True, ensure_ascii=False, default=repr)))
-    return "\0".join(parts)
+            asked.append(_plain(json.dumps(call["function"], sort_keys=True, ensure_ascii=False)))
+    return b"\0".join(asked), b"\0".join(setting)
 
 
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+def _plain(text: str) -> bytes:
+    """In lower case, with single spaces. It runs on every row, and bytes are several times quicker than `split`."""
+    if not text.isascii():
+        text = " ".join(unicodedata.normalize("NFC", text.casefold()).split())
+    data = text.encode(errors="surrogatepass").translate(_PLAIN_ASCII)
+    return b" ".join(data.split()) if b"  " in data else data.strip()

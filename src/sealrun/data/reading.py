@@ -48,6 +48,8 @@ class Parsed(NamedTuple):
     uses_tools: bool = False
     remarks: tuple[tuple[str, str], ...] = ()
     """Each a heading, by which rows are counted in the dataset's notes, and a detail of this row."""
+    no_floats: bool = False
+    """A promise that `value` holds none, which makes it quicker to store."""
 
 
 class Shape(ABC, Generic[R]):
@@ -121,14 +123,10 @@ def parse_record(record: Any, shape: Shape[Any], context: Context) -> Parsed:
         if isinstance(record, RowError):
             raise record
         raise RowError(f'the row is {kind_of(record)}. Write an object, such as {{"{shape.columns[0]}": ...}}.')
-    names = _column_names(tuple(record))
-    columns = {name: value for name, value in zip(names, record.values(), strict=True) if value is not None}
-    if mapping := context.mapping:
-        # A file that lacks a mapped column keeps its own, so one recipe can hold files of both kinds.
-        mapped = {ours: columns.get(theirs) for ours, theirs in mapping.items() if theirs in names}
-        columns = {name: value for name, value in columns.items() if name not in mapping.values()} | mapped
-        if None in mapped.values():
-            columns = {name: value for name, value in columns.items() if value is not None}
+    columns = {}
+    for name, written in _column_names(tuple(record), tuple(context.mapping.items())):
+        if (value := record[written]) is not None:
+            columns[name] = value
     return shape.parse(columns, context)
 
 
@@ -137,9 +135,12 @@ def column_name(written: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _column_names(written: tuple[str, ...]) -> tuple[str, ...]:
-    seen: dict[str, str] = {}
+def _column_names(written: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
+    """Our name for each column, and the record's."""
+    names: dict[str, str] = {}
     for key in written:
-        if (other := seen.setdefault(column_name(key), key)) != key:
+        if (other := names.setdefault(column_name(key), key)) != key:
             raise RowError(f"{quoted(other)} and {quoted(key)} name the same column. Keep one of the two.")
-    return tuple(seen)
+    # A file that lacks a mapped column keeps its own, so one recipe can hold files of both kinds.
+    mapped = {ours: names[theirs] for ours, theirs in mapping if theirs in names}
+    return list(({name: key for name, key in names.items() if key not in mapped.values()} | mapped).items())

@@ -21,7 +21,7 @@ Records = Generator[tuple[int, Any], None, None]
 
 def parse_json(text: str, field: str = "the row") -> Any:
     try:
-        value = jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
+        value = jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
     except UnicodeEncodeError:
         raise undecodable(text) from None
     except ValueError as error:

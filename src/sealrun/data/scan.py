@@ -5,14 +5,17 @@ import json
 from collections import Counter
 from typing import Any
 
+from pydantic_core import to_json
+
 from sealrun.data.index import IndexWriter
+from sealrun.data.prompts import short_hash
 from sealrun.data.reading import Context, Parsed, Shape, parse_record
-from sealrun.data.records import MAX_ROW_CHARACTERS, TOO_LONG, RowError
+from sealrun.data.records import RowError
 from sealrun.errors import InputError
 from sealrun.storage import Json, hash_value
 
 SHOWN_PROBLEMS = 20
-# Not hash_value: the order of an object's keys reaches the tokens, so it must reach the hash.
+_FATES = {"drop": "dropped", "keep": "kept"}
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
 
 
@@ -68,10 +71,11 @@ class Scan:
         }
 
     def _add(self, parsed: Parsed, file: int, line: int) -> None:
-        value, key, prompt, aside, uses_tools, remarks = parsed
-        data = _stored(value)
+        value, key, prompt, aside, uses_tools, remarks, no_floats = parsed
+        # pydantic writes the same bytes four times as fast, but its spelling of a float depends on its version.
+        data = to_json(value) if no_floats else _stored(value)
         if key is None:
-            key = int.from_bytes(hashlib.sha256(data).digest()[:8])
+            key = short_hash(data)
         elif (first := self.first_with_key.setdefault(key, self.writer.rows)) != self.writer.rows:
             self.repeats += 1
             if self.duplicates == "error":
@@ -83,8 +87,10 @@ class Scan:
             self._remark(f"Rows with a repeated prompt, {_FATES[self.duplicates]}", file, line, "")
             if self.duplicates == "drop":
                 return
-        self.hash.update(data)
-        stored = b"[%b,%b]\n" % (data, b"null" if aside is None else _stored(aside))
+        stored = b"%b\n" % data
+        self.hash.update(stored)
+        if aside is not None:
+            stored += _stored(aside)
         self.writer.add(stored, file, line, key, key if prompt is None else prompt)
         self.uses_tools |= uses_tools
         for heading, detail in remarks:
@@ -95,16 +101,9 @@ class Scan:
         self.examples.setdefault(heading, (file, line, detail))
 
 
-_FATES = {"drop": "dropped", "keep": "kept"}
-
-
 def _stored(value: Any) -> bytes:
+    """Not hash_value's spelling: the order of an object's keys reaches the tokens, so it must reach the hash."""
     try:
-        text = _encode(value)
+        return _encode(value).encode()
     except ValueError:
         raise RowError("the row holds an infinite number. Write it as a string, or leave it out.") from None
-    except TypeError:
-        raise RowError("the row holds binary data. Leave that column out.") from None
-    if len(text) > 2 * MAX_ROW_CHARACTERS:  # Parquet has no text to measure before this; escapes may double it
-        raise RowError(TOO_LONG)
-    return text.encode() + b"\n"

@@ -19,6 +19,7 @@ _PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 _MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _VERDICTS = ("label", "kto_tag")
 _SUSPECT = {"rejected", "non_preferred_output", "completions", *_MEDIA, *_VERDICTS}
+_EXACT = {str, int, bool}
 _MISFITS = "Rows with a call that does not fit its tool's schema, and is trained as written"
 _OWN_SYSTEM = "Rows that keep their own system prompt in place of data.system"
 
@@ -33,13 +34,9 @@ class Chat(Shape[Row]):
         if not _SUSPECT.isdisjoint(record):
             _refuse_other_kinds(record)
         messages, trained, as_text = self._conversation(record, context.mapping)
+        if "system" in record or context.settings.system:
+            messages, trained = _with_system(messages, trained, record, context.settings.system)
         remarks: tuple[tuple[str, str], ...] = ()
-        system = read_text(record.pop("system"), "system") if "system" in record else ""
-        if messages[0]["role"] == "system":
-            if system.strip() and system != messages[0]["content"]:
-                raise RowError("system differs from the system turn that the row also has. Keep one of the two.")
-        elif added := system if system.strip() else context.settings.system:
-            messages, trained = [{"role": "system", "content": added}, *messages], [place + 1 for place in trained]
         if context.settings.system and messages[0]["content"] != context.settings.system:
             remarks = ((_OWN_SYSTEM, ""),)
         if trained and trained[0] == 0:
@@ -47,17 +44,21 @@ class Chat(Shape[Row]):
             if not trained:
                 raise RowError("the assistant's turn has no prompt before it. Add one, or leave the row out.")
         prompt = messages[: trained[-1]] if trained else messages
-        if not any(message["content"].strip() for message in prompt):
+        if not prompt[-1]["content"].strip() and not any(message["content"].strip() for message in prompt):
             raise RowError("the prompt is blank. Fill it in, or leave the row out.")
 
         written = record.pop("tools", None) or record.pop("functions", None)
         tools = (as_tools(written) or None) if written else None
         if toolbox := Toolbox(tools) if tools else context.toolbox:
             remarks += _check_calls(messages, trained, toolbox)
-        uses_tools = bool(toolbox) or any("tool_calls" in turn or turn["role"] == "tool" for turn in messages)
         columns = dict(sorted(record.items())) if len(record) > 1 else record
         key, asked = prompt_keys(prompt, tools)
-        return Parsed([messages, trained, tools, columns, as_text], key, asked, None, uses_tools, remarks)
+        uses_tools, no_floats = toolbox is not None, tools is None and _EXACT.issuperset(map(type, columns.values()))
+        for message in messages:
+            if len(message) > 2 or message["role"] == "tool":
+                no_floats = False
+                uses_tools = uses_tools or "tool_calls" in message or message["role"] == "tool"
+        return Parsed([messages, trained, tools, columns, as_text], key, asked, None, uses_tools, remarks, no_floats)
 
     def build(self, value: Any, aside: Any, place: str, context: Context) -> Row:
         messages, trained, tools, columns, as_text = value
@@ -150,6 +151,18 @@ def _turns(value: Any, field: str, role: str) -> tuple[list[Json], list[int]]:
     if not text or text.isspace():
         raise RowError(f"{field} is blank. Fill it in, or leave the row out.")
     return [{"role": role, "content": text}], [0]
+
+
+def _with_system(
+    messages: list[Json], trained: list[int], record: Json, default: str | None
+) -> tuple[list[Json], list[int]]:
+    own = read_text(record.pop("system", None), "system")
+    if messages[0]["role"] == "system":
+        if own.strip() and own != messages[0]["content"]:
+            raise RowError("system differs from the system turn that the row also has. Keep one of the two.")
+    elif system := own if own.strip() else default:
+        return [{"role": "system", "content": system}, *messages], [place + 1 for place in trained]
+    return messages, trained
 
 
 def _alpaca_prompt(instruction: Any, record: Json) -> tuple[list[Json], list[int]]:

@@ -8,8 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sealrun.data.records import MAX_ROW_CHARACTERS, TOO_LONG, Records, RowError, parse_json, quoted, undecodable
+from sealrun.data.records import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    Records,
+    RowError,
+    parse_json,
+    quoted,
+    undecodable,
+)
 from sealrun.errors import InputError
+from sealrun.storage import Json
 
 _DELIMITERS = ",;\t|"
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
@@ -93,17 +104,41 @@ def parquet_records(path: Path) -> Records:
             wanted = [name for name in names if not name.startswith("__index_level_")]
             batches = file.iter_batches(batch_size=512, columns=wanted, use_threads=False)
             records = (record for batch in batches for record in batch.to_pylist(maps_as_pydicts="strict"))
-            yield from enumerate(map(_as_written, records), 1)
+            yield from enumerate(map(_checked, records), 1)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError, RowError) as error:
         raise InputError(f"{path} cannot be read as Parquet ({error}). Copy or write it again.") from error
 
 
-def _as_written(value: Any) -> Any:
+def _checked(record: Json) -> Json | RowError:
+    columns = {}
+    for name, value in record.items():
+        try:
+            columns[name] = _as_written(value, 1)
+        except RowError as error:
+            return RowError(f"column {quoted(name)}: {error}")
+    return RowError(TOO_LONG) if _characters(columns) > MAX_ROW_CHARACTERS else columns
+
+
+def _as_written(value: Any, depth: int) -> Any:
     """Undoes the padding of a columnar file, which gives each object all the others' keys as nulls."""
-    if isinstance(value, dict):
-        return {str(key): plain for key, item in value.items() if (plain := _as_written(item)) is not None}
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else value  # NaN is a missing value, to pandas
+    if isinstance(value, bytes):
+        raise RowError("it holds binary data, such as an image or audio. Leave the column out.")
+    if not isinstance(value, dict | list):
+        return str(value)  # a date or a decimal
+    if depth >= MAX_DEPTH:
+        raise RowError(TOO_DEEP)
     if isinstance(value, list):
-        return [_as_written(item) for item in value]
-    if isinstance(value, float) and math.isnan(value):  # a missing value, to pandas
-        return None
-    return value if value is None or isinstance(value, str | int | float | bytes) else str(value)
+        return [_as_written(item, depth + 1) for item in value]
+    return {str(key): plain for key, item in value.items() if (plain := _as_written(item, depth + 1)) is not None}
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return 1
