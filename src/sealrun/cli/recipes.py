@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sealrun.cli.output import JsonFlag, SetOption, say, show, table
-from sealrun.errors import PAUSED_EXIT_STATUS, InputError
+from sealrun.errors import InputError
 from sealrun.storage import Json
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def train(
     """Start a run, or resume it."""
     from sealrun.cli.progress import console_progress
     from sealrun.hosts.rendezvous import find_rendezvous
+    from sealrun.hosts.select import exit_status
     from sealrun.operations import planning, training
     from sealrun.runs.signals import catch_signals
 
@@ -82,8 +83,7 @@ def train(
         result = training.train(planned, workers=workers, go=go, progress=console_progress(), **flags)
         if leads:
             show(result, as_json, lambda result: _describe_result(result, planned.folder))
-    if result["status"] == "paused":
-        raise typer.Exit(PAUSED_EXIT_STATUS)
+    raise typer.Exit(exit_status(result))
 
 
 def _on_slurm(planned: "Plan", arguments: list[str], flags: dict[str, bool], go: str | None, only_print: bool) -> Json:
