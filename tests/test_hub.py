@@ -101,6 +101,11 @@ def test_without_allow_download_the_hub_is_never_asked(server, revision):
     assert server.requests == []
 
 
+def test_a_commit_is_pinned_with_no_cache_and_no_network(server):
+    assert hub.pin("acme/thing", OLD.upper(), kind="model", allow_download=True) == OLD
+    assert server.requests == []
+
+
 def test_only_a_models_own_top_level_files_are_downloaded(server):
     folder = get(allow_download=True)
     assert folder.name == OLD and sorted(path.name for path in folder.rglob("*")) == [

@@ -27,10 +27,8 @@ def pin(repo: str, revision: str | None, *, kind: Kind, allow_download: bool) ->
     """The 40-character commit of a branch or tag: the Hub's if it may be asked and answers, else the cache's."""
     revision = revision or "main"
     if _COMMIT.fullmatch(revision.lower()):
-        commit = revision.lower()
-        if not _snapshot(repo, commit, kind).is_dir() and not allow_download:
-            raise _not_cached(f"The {kind} {repo} at {commit}")
-        return commit
+        _repo_folder(repo, kind)  # checks the name; a commit needs no files until they are loaded
+        return revision.lower()
     cached = _cached_commit(repo, revision, kind)
     if not allow_download:
         if cached is None:

@@ -226,6 +226,12 @@ def test_the_size_of_a_row_is_limited(refusal, monkeypatch, name):
     assert f"limit of {MAX_ROW_CHARACTERS:,} characters" in message
 
 
+def test_a_space_after_each_comma_is_skipped_only_if_the_rows_have_it_too(load):
+    typed = load('prompt, completion\n"a, b", "c, d"\ne, f\n', "a.csv")
+    assert texts(typed) == [{"prompt": "a, b", "completion": "c, d"}, {"prompt": "e", "completion": "f"}]
+    assert texts(load("prompt, completion\na,b\nc, d\n", "a.csv"))[1]["completion"] == " d"
+
+
 def test_a_long_cell_and_messages_in_a_cell_are_read(load):
     prompt = [{"role": "user", "content": "x" * 200_000}]
     rows = load(table([{"prompt": json.dumps(prompt), "completion": "y"}]), "a.csv")

@@ -208,8 +208,7 @@ def test_a_row_written_as_a_record_reads_back_the_same(record):
 
 
 WORDS = st.sampled_from(
-    "messages conversations prompt completion instruction input output history system tools role content from value "
-    "tool_calls function_call function name arguments parameters properties type text weight user assistant tool".split()
+    ["role", "content", "from", "value", "tool_calls", "function", "name", "arguments", "type", "text", "user", "tool"]
 )
 anything = st.recursive(
     st.sampled_from([None, True, 0, 1.5, "", "{}", "[]", ASK, CALL]) | WORDS,

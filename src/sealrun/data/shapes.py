@@ -188,7 +188,7 @@ def _missing(column: str, record: Json, mapping: dict[str, str]) -> RowError:
                 f"the row has no {quoted(mapping[ours])}, which data.columns.{ours} names; {others}. "
                 "Fill it in, or correct data.columns."
             )
-    wanted = "messages, conversations, prompt or instruction" if column == "prompt" else column
+    wanted = "prompt (or messages, conversations or instruction)" if column == "prompt" else column
     example = "{prompt: question, completion: answer}" if column == "prompt" else f"{{{column}: answer}}"
     return RowError(f"the row has no {wanted}; {others}. Add it, or name its column in data.columns, as in {example}.")
 

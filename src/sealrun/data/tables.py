@@ -31,9 +31,12 @@ def csv_records(lines: Iterator[str], usual_delimiter: str) -> Records:
     skipped, first = 0, next(lines, "")
     while first and (not first.strip().strip(_DELIMITERS) or re.fullmatch(r"sep=.\n", first)):
         skipped, first = skipped + 1, next(lines, "")
-    bare = re.sub(r'"[^"]*"', "", first)
-    delimiter = max(usual_delimiter + _DELIMITERS, key=bare.count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    start = [first, next(lines, "")]
+    bare = [re.sub(r'"[^"]*"?', "", line) for line in start]
+    delimiter = max(usual_delimiter + _DELIMITERS, key=bare[0].count)
+    # Typed as "a, b". A space in the header alone says nothing of the cells, whose spaces may be meant.
+    spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in bare)
+    reader = csv.reader(itertools.chain(start, lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     while True:
         line = skipped + reader.line_num + 1
@@ -81,7 +84,7 @@ def _record(header: list[str], cells: list[str], delimiter: str) -> dict[str, An
     if any(map(str.strip, stray)) or any(header[len(cells) :]):
         names = [name for name in header if name]
         raise RowError(
-            f"the row has {len(cells)} cells, and the header names {len(names)} ({quoted(', '.join(names))}). "
+            f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {len(names)} ({quoted(', '.join(names))}). "
             f"The header must be the first line, and a cell that holds {quoted(delimiter)} must be in quotes."
         )
     if cells[-1].strip() == header[-1] and [cell.lstrip("\ufeff").strip() for cell in cells] == header:
