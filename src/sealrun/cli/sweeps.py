@@ -37,6 +37,7 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The sweep's output_
 Jobs = Annotated[int | None, typer.Option(min=1, help=f"Runs at a time: 1 by default, and {_THROTTLE} on Slurm.")]
 On = Annotated[Place, typer.Option(help="Run here, or submit a Slurm array.")]
 Metric = Annotated[str | None, typer.Option(metavar="COLUMN", help="The metric. A CSV file needs it.")]
+GoalOption = Annotated[Goal | None, typer.Option(help="Whether less or more is better. A loss needs none.")]
 
 
 @group.command()
@@ -98,7 +99,7 @@ def confirm(
 def summary(
     path: Annotated[Path, typer.Argument(metavar="CSV", help="A row for each run: settings, seed and metric.")],
     metric: Metric = None,
-    goal: Annotated[Goal | None, typer.Option(help="Whether less or more is better. A loss needs none.")] = None,
+    goal: GoalOption = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the ranking here, as CSV.")] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -73,17 +73,18 @@ def line_chart(
         return None
     with _axes(5.4, 2.9) as axes:
         handles = [_draw(axes, line, _COLOURS[place % len(_COLOURS)]) for place, line in enumerate(series)]
+        crowded = any(len(name) > 70 * (end - start) / spans[-1][2] for name, start, end in spans)
         for place, (name, start, end) in enumerate(spans):
             axes.axvspan(start, end, color="#1f5fa8", alpha=0.07 * (place % 2), linewidth=0)
             top = axes.get_xaxis_transform()
             axes.text(
                 (start + end) / 2,
-                0.99,
+                1.01,
                 _short(name, 18),
                 transform=top,
-                rotation=90 * (len(spans) > 3),
-                ha="center",
-                va="top",
+                rotation=40 * crowded,
+                ha="left" if crowded else "center",
+                va="bottom",
                 size=7.5,
                 color="#5b6673",
             )
@@ -109,7 +110,9 @@ def interval_chart(title: str, x_label: str, estimates: Sequence[Estimate]) -> B
     with _axes(10, 0.7 + (0.08 + 0.15 * lines) * len(estimates)) as axes:
         for place, estimate in enumerate(estimates):
             low, high = estimate.low, estimate.high
-            colour = _COLOURS[0] if low is not None and high is not None and low * high > 0 else "#8a949f"
+            # Equal differences give an interval of no width, which proves nothing.
+            clear = low is not None and high is not None and low * high > 0 and not math.isclose(low, high)
+            colour = _COLOURS[0] if clear else "#8a949f"
             if low is not None and high is not None:
                 axes.plot([low, high], [place, place], color=colour, linewidth=1.6)
             axes.plot(estimate.value, place, "o", color=colour, markersize=4.5)
