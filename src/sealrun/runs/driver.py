@@ -1,5 +1,6 @@
 """Drives a stepper from wherever its run stands, to a pause or to the end."""
 
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 
 from sealrun.runs.host import Host
@@ -18,11 +19,17 @@ def drive(
     progress: Progress | None = None,
 ) -> Json:
     """Returns the content of result.json, completed or paused. A failure is recorded there, and raised."""
-    with closing(Session(job, host=host, team=team, progress=progress)) as session:
+    session = Session(job, host=host, team=team, progress=progress)
+    return supervise(session, lambda: _run(session, make_stepper))
+
+
+def supervise(session: Session, run: Callable[[], Json]) -> Json:
+    """Opens the session, calls `run` unless it is finished, and ends it however that goes."""
+    with closing(session):
         try:
             try:
                 session.open()
-                return session.result or _run(session, make_stepper)
+                return session.result or run()
             except KeyboardInterrupt as interruption:
                 return session.interrupt(interruption)
         except Exception as error:

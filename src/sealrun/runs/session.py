@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -151,12 +151,21 @@ class Session:
         self.notify("paused", f"Paused at {where} ({reason}). The same command goes on from there.", reason=reason)
         return result
 
+    def stop_early(self) -> None:
+        """Makes this update the last, for a loop with a stopping rule of its own."""
+        self.job = self._keeper.job = replace(self.job, plan=self.job.plan | {"total_updates": self.step})
+
+    def best_checkpoint(self) -> Path | None:
+        """The verified checkpoint to take as the final model, if that is to be the best. The last must be sealed."""
+        best = self._lead(self._last_checks)
+        return self.job.folder / best if best else None
+
     def finish(self, write: Callable[[Path | None, Path | None], Json]) -> Json:
         """`write` is as `Stepper.finish`. The last update must be sealed."""
-        best = self._lead(self._last_checks)
+        best = self.best_checkpoint()
         with ExitStack() as staging:
             partial = self._lead(lambda: self._stage_model(staging))
-            part = write(self.job.folder / partial if partial else None, self.job.folder / best if best else None)
+            part = write(self.job.folder / partial if partial else None, best)
             peak = max(self.team.gather(_peak_memory()))
         return self._end(lambda: self._keeper.complete(part, peak))
 

@@ -12,7 +12,7 @@ from sealrun.plans.plan import Plan
 from sealrun.runs.interfaces import Notify, Update
 from sealrun.storage import Json, derive_seed, read_json, write_json
 from sealrun.training.machine import hardware, keep_freed_memory
-from sealrun.training.objectives.base import Objective, Setting
+from sealrun.training.objectives.base import Objective, Outcome, Setting
 from sealrun.training.rules import diverged
 from sealrun.training.schedule import rate_factor
 from sealrun.training.weights import InitialWeights
@@ -32,8 +32,7 @@ class Training:
         if plan.recipe.training.bf16 and workers.device.type != "cuda":
             raise InputError("training.bf16 needs a CUDA device, and this machine has none. Set it to false.")
         keep_freed_memory()
-        kind = resolve_name(f"sealrun.training.objectives.{_OBJECTIVES[plan.recipe.method]}")
-        self.objective: Objective = kind(Setting(plan, planned_inputs(plan), workers, choices, notify))
+        self.objective = self.make_objective(Setting(plan, planned_inputs(plan), workers, choices, notify))
         self.rule = self.objective.update_rule()
         with self.rule.final_weights() as weights:
             self.initial = InitialWeights(weights, workers)
@@ -42,22 +41,33 @@ class Training:
         self.choices = self.objective.choices
         self.execution = hardware(workers.device) | runtime.model_dump(include=_EXECUTION_KEYS)
 
+    def make_objective(self, setting: Setting) -> Objective:
+        kind: type[Objective] = resolve_name(f"sealrun.training.objectives.{_OBJECTIVES[self.plan.recipe.method]}")
+        return kind(setting)
+
     def advance(self, step: int) -> Update:
+        outcome = self.backward(step)
+        return self.report(step, outcome, self.rule.apply(step, rate_factor(self.plan, step)))
+
+    def backward(self, step: int) -> Outcome:
         plan, seed = self.plan, self.plan.recipe.seed
         stage, places = locate(plan, step)
         rows = [row_at(place, plan.stages[stage].rows, seed, stage) for place in places]
-        factor = rate_factor(plan, step)
         torch.manual_seed(derive_seed(seed, "dropout", step, self.workers.rank))
         self.objective.module.train()
         outcome = self.objective.backward(step, stage, rows)
         if not math.isfinite(outcome.loss):
             raise diverged(step, "loss")
-        applied = self.rule.apply(step, factor)
+        return outcome
+
+    def report(self, step: int, outcome: Outcome, applied: Json) -> Update:
+        """Evaluates the new weights if that is due, and gives the update's lines."""
+        plan, factor = self.plan, rate_factor(self.plan, step)
         self.step = step
         evaluation = self._evaluate(step) if self._is_evaluated(step) else {}
 
         lines: list[Json] = []
-        where = {"step": step, "stage": plan.stages[stage].name}
+        where = {"step": step, "stage": plan.stages[locate(plan, step)[0]].name}
         if step % plan.recipe.training.logging_steps == 0 or step == plan.total_updates:
             measured = {"loss": outcome.loss, **applied, **self._rates(factor), "tokens": outcome.tokens}
             lines.append(where | measured | outcome.metrics)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
-from sealrun.models.generation import generate
+from sealrun.models.generation import Completion, generate
 from sealrun.models.sequences import Sequence
 from sealrun.models.token_cache import TokenizedRows, prompted
 from sealrun.storage import Json, derive_seed
@@ -55,9 +55,9 @@ class Grpo(ChatObjective):
         for group in groups:
             for rollout, advantage in zip(group, advantages([member.reward for member in group]), strict=True):
                 rollout.advantage = advantage
-        loss, kl = self._descend(rollouts, prompts)
+        loss, kl = self.descend(rollouts, prompts)
         metrics = _describe(groups) | ({"kl": kl} if self.training.beta else {})
-        self.totals["updates_with_signal"] += any(rollout.advantage for rollout in rollouts if self._counts(rollout))
+        self.totals["updates_with_signal"] += any(rollout.advantage for rollout in rollouts if self.counts(rollout))
         if not self.totals["updates_with_signal"] and step == min(_QUIET_UPDATES, self.plan.total_updates):
             self.notify(
                 "no_signal",
@@ -75,14 +75,8 @@ class Grpo(ChatObjective):
         own = self.workers.share(samples)
 
         def sample() -> list[Rollout]:
-            completions = generate(
-                self.network,
-                [prompts[row] for row, _ in own],
-                self.stop_ids,
-                self.training.max_completion_length,
-                temperature=self.training.temperature,
-                seeds=[derive_seed(self.recipe.seed, "rollout", step, *key) for key in own],
-            )
+            seeds = [derive_seed(self.recipe.seed, "rollout", step, *key) for key in own]
+            completions = self.complete([prompts[row] for row, _ in own], seeds)
             ids = [completion.ids for completion in completions]
             texts = [self.renderer.decode(completion) for completion in ids]
             scores = self.rewards.each([self.inputs.stages[stage][row] for row, _ in own], texts, ids)
@@ -93,6 +87,10 @@ class Grpo(ChatObjective):
 
         return [rollout for share in self.workers.together(sample) for rollout in share]
 
+    def complete(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
+        room, temperature = self.training.max_completion_length, self.training.temperature
+        return generate(self.network, prompts, self.stop_ids, room, temperature=temperature, seeds=seeds)
+
     def evaluate(self) -> dict[str, float]:
         assert self.recipe.evaluation is not None
         room = self.recipe.evaluation.max_new_tokens if self.scorer else self.training.max_completion_length
@@ -101,14 +99,14 @@ class Grpo(ChatObjective):
     def summary(self) -> Json:
         return super().summary() | self.totals
 
-    def _counts(self, rollout: Rollout) -> bool:
+    def counts(self, rollout: Rollout) -> bool:
         """The one mask, for the loss and for its denominator."""
         return rollout.reward is not None and (rollout.finished or not self.training.mask_truncated_completions)
 
-    def _descend(self, rollouts: list[Rollout], prompts: dict[int, list[int]]) -> tuple[float, float]:
+    def descend(self, rollouts: list[Rollout], prompts: dict[int, list[int]]) -> tuple[float, float]:
         """Returns the loss and the mean KL of a token."""
         training = self.training
-        counted = [rollout for rollout in rollouts if self._counts(rollout)]
+        counted = [rollout for rollout in rollouts if self.counts(rollout)]
         tokens = sum(len(rollout.completion_ids) for rollout in counted)
 
         def denominator(rollout: Rollout) -> int:
