@@ -1,5 +1,6 @@
 """`sealrun report`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,8 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Write one self-contained HTML page."""
+    from sealrun.learner.home import is_learner, private_files
+
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not the name of a page. End it in .html.")
     if path.suffix.lower() in (".csv", ".tsv") and not path.is_dir():
@@ -36,13 +39,15 @@ def report(
     else:
         html, folder = _page(path)
         default = folder / _REPORT
-    write_text(out or default, html)
+    with private_files() if is_learner(path) else nullcontext():
+        write_text(out or default, html)
     show({"report": str(out or default)}, as_json, lambda result: [f"Wrote {result['report']}"])
 
 
 def _page(path: Path) -> tuple[str, Path]:
     """The page, and the folder that it belongs in."""
     from sealrun.reports.comparison import comparison_page
+    from sealrun.reports.learner import is_learner, learner_page
     from sealrun.reports.run import run_page
     from sealrun.reports.sweep import sweep_page
     from sealrun.runs.layout import PLAN
@@ -55,6 +60,8 @@ def _page(path: Path) -> tuple[str, Path]:
         return sweep_page(open_sweep(path)), path
     if (path / COMPARISON).is_file():
         return comparison_page(path / COMPARISON), path
+    if is_learner(path):
+        return learner_page(path)
     raise InputError(
         f"{path} {'holds nothing to report on' if path.exists() else 'does not exist'}. Give the folder of a run, "
         "a sweep or a comparison, a learner, or a CSV file of runs."

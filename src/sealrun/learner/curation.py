@@ -1,0 +1,72 @@
+"""Checks rows one by one, before they meet the learner's other rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sealrun.data.prompts import prompt_key
+from sealrun.data.reading import Refusal, read_rows
+from sealrun.data.records import RowError
+from sealrun.data.rows import Row
+from sealrun.data.settings import DataSettings, Source
+from sealrun.data.shapes import PROMPTS, TARGETS, to_record, to_row
+from sealrun.data.tools import call_problem
+from sealrun.learner.settings import Snapshot
+from sealrun.scoring.scorers import load_scorer
+from sealrun.storage import Json
+
+
+@dataclass(frozen=True)
+class Arrival:
+    place: str
+    record: Any
+    refusal: str | None = None
+    prompt: str | None = None
+    """The key of the prompt that the row is scored on."""
+    earlier_prompts: list[str] = field(default_factory=list)
+    """The keys of the prompts of its earlier targets, which training on it also shows."""
+
+
+class Curator:
+    """Rows are stored without the recipe's tools and system prompt, which each round adds from its snapshot."""
+
+    def __init__(self, snapshot: Snapshot, holdout: str = "") -> None:
+        self.tools, self.data = snapshot.tools, snapshot.recipe.data
+        self.shape = PROMPTS if holdout == "sanity" or snapshot.recipe.method == "grpo" else TARGETS
+        scorer = snapshot.scorer_of(holdout)
+        # A user's scorer has no check, and its file may import torch.
+        self.scorer = None if scorer in snapshot.code else load_scorer(scorer)
+
+    def read(self, source: Source) -> list[Arrival]:
+        settings = DataSettings(columns=self.data.columns, encoding=self.data.encoding)
+        return [self._arrival(found) for found in read_rows(source, settings, self.shape)]
+
+    def parse(self, records: Iterable[Any], name: str) -> list[Arrival]:
+        arrivals, settings = [], DataSettings(columns=self.data.columns)
+        for number, record in enumerate(records, 1):
+            place = f"{name}, row {number}"
+            try:
+                arrivals.append(self._arrival(to_row(record, settings=settings, shape=self.shape, place=place)))
+            except RowError as error:
+                arrivals.append(self._arrival(Refusal(place, str(error), record)))
+        return arrivals
+
+    def still_fitting(self, records: dict[int, Json]) -> dict[int, Json]:
+        """Leaves out stored rows that a later change of the tools or the scorer has made wrong."""
+        return {row: record for row, record in records.items() if not self._problem(to_row(record, shape=PROMPTS))}
+
+    def _arrival(self, found: Row | Refusal) -> Arrival:
+        if isinstance(found, Refusal):
+            return Arrival(found.place, found.record and ascii(found.record), found.reason)
+        if problem := self._problem(found):
+            return Arrival(found.place, to_record(found), problem)
+        earlier = [prompt_key(replace(found, trained=(turn,))) for turn in found.trained[:-1]]
+        return Arrival(found.place, to_record(found, tools=self.tools), None, prompt_key(found), earlier)
+
+    def _problem(self, row: Row) -> str | None:
+        if tools := row.tools or self.tools:
+            row = replace(row, tools=tools)
+            for call in (call for turn in row.trained for call in row.messages[turn].get("tool_calls", ())):
+                if problem := call_problem(call["function"], tools):
+                    return problem
+        return self.scorer.check(row) if self.scorer else None

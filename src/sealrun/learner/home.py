@@ -1,0 +1,110 @@
+"""A learner's folder, which names its database and holds every file that it makes."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from sealrun.errors import InputError
+from sealrun.learner.settings import Settings, read_settings
+from sealrun.plans.documents import read_document
+from sealrun.storage import read_json, write_json
+
+FORMAT = 1
+MARKER = "learner.json"
+_PASSWORD = re.compile(r"(://[^:/@]*):[^/]*(?=@)|(?<=[?&])password=[^&]*&?")
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+    id: str
+    database: str | None
+    """A PostgreSQL URL, or None for SQLite."""
+
+    @property
+    def champion(self) -> Path:
+        return self.folder / "champion"
+
+    def setting_up(self) -> FileLock:
+        """Held while tables are made or migrated, which two processes must not do at once."""
+        return _lock(self.folder)
+
+    def relative(self, path: Path) -> str:
+        """Records name files from the home, so that it can be moved."""
+        return path.relative_to(self.folder).as_posix()
+
+
+def without_password(url: str) -> str:
+    return _PASSWORD.sub(lambda match: match[1] or "", url).rstrip("?&")
+
+
+@contextmanager
+def private_files() -> Iterator[None]:
+    """Whatever is made inside, also by libraries and child processes, is the owner's alone."""
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def is_learner(path: Path) -> bool:
+    if path.is_dir():
+        return _is_home(path)
+    try:
+        return {"recipe", "home"} <= read_document(path).keys()
+    except InputError:
+        return False
+
+
+def make_home(settings: Settings) -> Home:
+    folder = Path(settings.home)
+    if not _is_home(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if any(not entry.name.startswith(".") for entry in folder.iterdir()) and not _is_home(folder):
+            raise InputError(f"home: {folder} holds other files. Give the learner a new or an empty folder.")
+        with private_files(), _lock(folder):
+            if not _is_home(folder):
+                folder.chmod(0o700)
+                database = settings.database and without_password(settings.database)
+                write_json(folder / MARKER, {"format": FORMAT, "learner": uuid.uuid4().hex[:16], "database": database})
+    return _read_home(folder, settings)
+
+
+def find_home(path: Path) -> Home:
+    """The home of a learner that has started, from its file or from the folder itself."""
+    settings = None if path.is_dir() else read_settings(path)
+    folder = Path(settings.home) if settings else path.resolve()
+    if not _is_home(folder):
+        raise InputError(f"No learner has started in {folder}. Start one with `sealrun learner tick LEARNER_FILE`.")
+    return _read_home(folder, settings)
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder / ".lock", mode=0o600, timeout=120)
+
+
+def _is_home(folder: Path) -> bool:
+    try:
+        return (folder / MARKER).is_file() and "learner" in read_json(folder / MARKER)
+    except PermissionError as error:
+        raise InputError(f"{folder} is closed to you. A learner is its owner's alone: run as that user.") from error
+
+
+def _read_home(folder: Path, settings: Settings | None) -> Home:
+    marker = read_json(folder / MARKER, newest_format=FORMAT)
+    if folder.stat().st_uid != os.geteuid():
+        raise InputError(f"{folder} belongs to user {folder.stat().st_uid}. Run the learner as that user.")
+    if settings and bool(settings.database) != bool(marker["database"]):
+        raise InputError(
+            f"database: the records of {folder} are in {marker['database'] or 'SQLite'}, and cannot move.\n"
+            "Put the key back as it was, or start in a new home."
+        )
+    return Home(folder, marker["learner"], settings.database if settings else marker["database"])

@@ -1,0 +1,122 @@
+"""Asks a real server for the answers that the evaluation got, and compares them."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from sealrun.data.rows import Row
+from sealrun.data.settings import DataSettings
+from sealrun.data.shapes import PROMPTS, to_row
+from sealrun.errors import SealrunError, needs_extra
+from sealrun.learner import pool
+from sealrun.learner.chat import complete, opener_for
+from sealrun.learner.pointer import require_whole
+from sealrun.learner.records import Round
+from sealrun.learner.settings import Serve, Snapshot
+from sealrun.learner.steps.files import read_lines
+from sealrun.learner.store import Store
+from sealrun.scoring.answers import without_thinking
+from sealrun.scoring.calls import as_calls, parse_calls, same_calls
+from sealrun.storage import Json
+
+_SECONDS_TO_START = 600
+
+
+def check_served(store: Store, model: Round, snapshot: Snapshot, serve: Serve | None, logs: Path) -> Json:
+    """Compares on the first rows of the test set. `snapshot` is the one that the model was evaluated with."""
+    home, serve, export = store.home.folder, serve or Serve(), model.outputs("export")["export"]
+    require_whole(home, model)
+    evaluation = model.outputs("evaluate") or model.outputs("evaluate-candidate")
+    lines = [line for line in read_lines(home, evaluation["test"]["results"]) if not line.get("dropped")][: serve.rows]
+    with store.reading() as db:
+        records = pool.holdout(db, "test")
+    settings, differing, tokens = DataSettings(system=snapshot.recipe.data.system), [], 0
+    with nullcontext(serve.url) if serve.url else _local_server(home / export, snapshot, logs) as url:
+        name = serve.model if serve.url and serve.model else str(home / export)
+        for line in lines:
+            row = to_row(records[line["row"]], tools=snapshot.tools, settings=settings, shape=PROMPTS)
+            message, used = complete(url, _request(name, row, snapshot), serve.api_key_env)
+            tokens += used
+            if not agrees(line["completion"], message, row.tools):
+                differing.append({"row": line["row"], "evaluated": line["completion"], "served": message})
+    agreed = len(lines) - len(differing)
+    return {
+        "passed": agreed / len(lines) >= serve.min_agreement,
+        "rows": len(lines),
+        "agreed": agreed,
+        "differing": differing[:20],
+        "server": serve.url or "transformers serve",
+        "export": export,
+        "tokens": tokens,
+    }
+
+
+def agrees(evaluated: str, served: Json, tools: list[Json] | None) -> bool:
+    """A call must arrive as a call: one that is left in the text is of no use to a client."""
+    evaluated, text = without_thinking(evaluated), without_thinking(str(served.get("content") or ""))
+    expected = parse_calls(evaluated, tools) if tools else []
+    try:
+        calls = as_calls(served.get("tool_calls") or [])
+    except ValueError:
+        return expected is None
+    if expected is None:  # the model's call was malformed, and servers differ in how they pass that on
+        return not calls
+    return same_calls(expected, calls) and (bool(calls) or text == evaluated)
+
+
+def _request(model: str, row: Row, snapshot: Snapshot) -> Json:
+    body = {"model": model, "messages": list(map(_on_the_wire, row.prompt)), "temperature": 0}
+    options = {
+        "max_tokens": snapshot.max_new_tokens,
+        "tools": row.tools,
+        "chat_template_kwargs": snapshot.recipe.chat_template_kwargs.model_dump(exclude_none=True),
+    }
+    return body | {key: value for key, value in options.items() if value}
+
+
+def _on_the_wire(message: Json) -> Json:
+    """The protocol has a call's arguments as text."""
+    calls = [
+        {"id": f"call_{number}"}
+        | call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for number, call in enumerate(message.get("tool_calls", ()))
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+@contextmanager
+def _local_server(model: Path, snapshot: Snapshot, logs: Path) -> Iterator[str]:
+    with needs_extra("serve", "The serve check"):
+        if missing := [name for name in ("fastapi", "uvicorn", "openai") if find_spec(name) is None]:
+            raise ModuleNotFoundError(name=missing[0])
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(model)]
+    command += ["--host", "127.0.0.1", "--port", str(port), *["--device", "cpu"] * snapshot.recipe.training.use_cpu]
+    log, address = logs / "server.txt", f"http://127.0.0.1:{port}"
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=logs)
+    try:
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while not _is_up(address):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise SealrunError(f"`transformers serve` did not start on {model}. See {log}.")
+            time.sleep(0.2)
+        yield f"{address}/v1"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def _is_up(address: str) -> bool:
+    with suppress(OSError), opener_for(address).open(f"{address}/health", timeout=5):
+        return True
+    return False

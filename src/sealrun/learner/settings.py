@@ -1,0 +1,257 @@
+"""The learner file, and the snapshot of it that a round works from."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+
+from sealrun.data.tools import load_tools
+from sealrun.errors import InputError
+from sealrun.plans.documents import Overrides, override, read_document, validate
+from sealrun.plans.recipe import Recipe
+from sealrun.scoring.scorers import code_hash
+from sealrun.settings import CodeName, Count, LocalPath, Name, NonNegative, Positive, Section, Text
+from sealrun.storage import Json
+
+MAX_CANDIDATES = 64
+SourceName = Literal["generator", "teacher"]
+
+
+def _web_address(url: str) -> str:
+    if not url.startswith(("http://", "https://")) or "@" in url:
+        raise ValueError("give an address such as http://localhost:8000/v1, and name any key in api_key_env.")
+    return url.rstrip("/")
+
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Url = Annotated[Text, AfterValidator(_web_address)]
+Origins = Annotated[list[Name], Field(min_length=1)]
+
+
+class Holdouts(Section):
+    dev: Count = 100
+    test: Count = 200
+    fresh: Count = 200
+    reserve_share: Share = 0.25
+    sanity: LocalPath | None = None
+    sanity_scorer: CodeName = "exact"
+
+
+class Trigger(Section):
+    min_new_rows: Count = 200
+    max_rounds: Annotated[int, Field(ge=0)] = 20
+    monitor_hours: NonNegative | None = 24.0
+    origins: Origins | None = None
+
+
+class Promotion(Section):
+    alpha: Share = 0.05
+    min_gain: NonNegative = 0.0
+    max_regression: NonNegative = 0.02
+    approval: bool = False
+
+
+class Strategy(Section):
+    kind: Literal["all", "replay", "hard", "random"]
+    name: Name | None = None
+    first_round: Count = 1
+    last_round: Count | None = None
+    start: Literal["base", "champion"] | None = None
+    origins: Origins | None = None
+    needs: dict[SourceName, Count] = Field(default_factory=dict)
+    replay_ratio: NonNegative = 1.0
+    weight: Annotated[int, Field(ge=2, le=100)] = 3
+
+    @property
+    def label(self) -> str:
+        return self.name or self.kind
+
+    @property
+    def from_champion(self) -> bool:
+        return self.start == "champion" if self.start else self.kind == "replay"
+
+    @property
+    def uses_mining(self) -> bool:
+        return self.kind in ("hard", "random")
+
+    def serves(self, number: int) -> bool:
+        return self.first_round <= number <= (self.last_round or number)
+
+
+class Mining(Section):
+    max_rows: Annotated[int, Field(ge=0)] = 50
+    scan_rows: Count = 200
+
+
+class Generator(Section):
+    function: CodeName
+    rows: Annotated[int, Field(ge=0)] = 100
+
+    @field_validator("function")
+    @classmethod
+    def _is_in_a_file(cls, value: str) -> str:
+        if ".py:" not in value:
+            raise ValueError("write it as file.py:function.")
+        return value
+
+
+class Teacher(Section):
+    url: Url
+    model: Text
+    api_key_env: Text | None = None
+    rows: Annotated[int, Field(ge=0)] = 100
+    instructions: Text | None = None
+
+
+class Serve(Section):
+    gate: bool = True
+    rows: Count = 20
+    min_agreement: Annotated[float, Field(ge=0, le=1)] = 0.95
+    url: Url | None = None
+    model: Text | None = None
+    api_key_env: Text | None = None
+
+
+class Settings(Section):
+    schema_version: Annotated[int, Field(ge=1, le=1)] = 1
+    recipe: LocalPath
+    home: LocalPath
+    database: Text | None = None
+    lease_seconds: Annotated[Positive, Field(ge=1)] = 60.0
+    scorer: CodeName
+    max_new_tokens: Count | None = None
+    holdouts: Holdouts = Field(default_factory=Holdouts)
+    trigger: Trigger = Field(default_factory=Trigger)
+    promotion: Promotion = Field(default_factory=Promotion)
+    strategies: list[Strategy] = Field(default_factory=lambda: [Strategy(kind="all")])
+    search: dict[Text, Annotated[list[JsonValue], Field(min_length=1)]] = Field(default_factory=dict)
+    mining: Mining = Field(default_factory=Mining)
+    generator: Generator | None = None
+    teacher: Teacher | None = None
+    serve: Serve | None = None
+
+    @field_validator("strategies", mode="before")
+    @classmethod
+    def _strategies_by_kind(cls, value: object) -> object:
+        if not isinstance(value, list):
+            return value
+        return [{"kind": item} if isinstance(item, str) else item for item in value]
+
+    @field_validator("database")
+    @classmethod
+    def _is_postgresql(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("postgresql://", "postgres://")):
+            raise ValueError("give a URL that starts with postgresql://, or leave the key out to use SQLite.")
+        return url
+
+    @model_validator(mode="after")
+    def _strategies_can_run(self) -> Self:
+        labels = [strategy.label.lower() for strategy in self.strategies]
+        for strategy in self.strategies:
+            place = f'strategies: "{strategy.label}"'
+            if labels.count(strategy.label.lower()) > 1:
+                raise ValueError(f"{place} is there twice. Give each a name of its own.")
+            if not strategy.serves(strategy.first_round):
+                raise ValueError(f"{place} has a last_round before its first_round. Correct one of them.")
+            if strategy.uses_mining and not self.mining.max_rows:
+                raise ValueError(f"{place} needs mined rows, and mining.max_rows is 0. Raise it.")
+            if missing := [source for source in strategy.needs if getattr(self, source) is None]:
+                raise ValueError(f"{place} needs rows from the {missing[0]}. Add the {missing[0]} section.")
+        # A gap can only open at round 1, or right after a strategy's last round.
+        for number in sorted({1, *(strategy.last_round + 1 for strategy in self.strategies if strategy.last_round)}):
+            if number <= self.trigger.max_rounds and not self.strategies_of(number):
+                raise ValueError(f"strategies: none serves round {number}. Add one, or lower trigger.max_rounds.")
+        return self
+
+    @model_validator(mode="after")
+    def _search_is_of_hyperparameters(self) -> Self:
+        size = len(self.strategies)
+        for key, values in self.search.items():
+            if key != "seed" and not key.startswith(("training.", "lora.")):
+                raise ValueError(f"search: {key} cannot be searched. Use seed, or keys under training and lora.")
+            size *= len(values)
+        if size > MAX_CANDIDATES:
+            raise ValueError(f"search and strategies make {size:,} candidates. The limit is {MAX_CANDIDATES}.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_promote(self) -> Self:
+        if 0.5**self.holdouts.fresh > self.promotion.alpha:
+            raise ValueError(
+                f"holdouts.fresh is {self.holdouts.fresh}: a candidate that won every row would still not pass "
+                f"promotion.alpha {self.promotion.alpha:g}. Raise holdouts.fresh."
+            )
+        return self
+
+    def strategies_of(self, number: int) -> list[Strategy]:
+        return [strategy for strategy in self.strategies if strategy.serves(number)]
+
+    @property
+    def grid(self) -> list[Json]:
+        """Each combination of the searched values; one empty one when nothing is searched."""
+        return [dict(zip(self.search, values, strict=True)) for values in itertools.product(*self.search.values())]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a round depends on and a user can edit. It holds no database URL, which may hold a password."""
+
+    settings: Settings
+    recipe: Recipe
+    tools: list[Json] | None
+    code: dict[str, str]
+    """The hash of each of the user's functions, by its name in the learner file."""
+
+    @property
+    def max_new_tokens(self) -> int:
+        evaluation = self.recipe.evaluation
+        return self.settings.max_new_tokens or (evaluation.max_new_tokens if evaluation else 256)
+
+    def scorer_of(self, holdout: str) -> str:
+        return self.settings.holdouts.sanity_scorer if holdout == "sanity" else self.settings.scorer
+
+    def require_same_code(self, name: str) -> None:
+        if code_hash(name) != self.code.get(name):
+            raise InputError(f"{name} changed after the round began. The next round will use the new code.")
+
+    def to_json(self) -> dict[str, Json]:
+        return {
+            "settings": self.settings.model_dump(mode="json", exclude={"database"}) | {"database": None},
+            "recipe": self.recipe.model_dump(mode="json"),
+            "tools": {"tools": self.tools},
+            "code": self.code,
+        }
+
+    @classmethod
+    def from_json(cls, parts: dict[str, Json]) -> Self:
+        settings, recipe = Settings.model_validate(parts["settings"]), Recipe.model_validate(parts["recipe"])
+        return cls(settings, recipe, parts["tools"]["tools"], parts["code"])
+
+
+def read_settings(path: Path, overrides: Overrides | None = None) -> Settings:
+    document = read_document(path, overrides)
+    if "home" not in document and {"model", "grid"} & document.keys():
+        raise InputError(f"{path} is a recipe or a sweep. Give a learner file, which names its recipe and its home.")
+    return validate(Settings, document, path)
+
+
+def take_snapshot(settings: Settings) -> Snapshot:
+    path = Path(settings.recipe)
+    # Each candidate gets a folder in the home, so the recipe need not name one.
+    document = read_document(path) | {"output_dir": settings.home}
+    recipe = validate(Recipe, document, path)
+    if recipe.method not in ("sft", "grpo") or recipe.stages or recipe.model.name is None:
+        raise InputError(f"{path}: a learner needs method sft or grpo, a model.name, and one dataset. Change it.")
+    for values in settings.grid:
+        try:
+            validate(Recipe, override(document, values), path)
+        except InputError as error:
+            raise InputError(f"search: these values do not fit the recipe: {values}.\n{error}") from error
+    tools = load_tools(Path(recipe.data.tools)) if recipe.data.tools else None
+    if settings.teacher and not tools:
+        raise InputError(f"The teacher writes examples for tools, and {path} names none. Add data.tools to it.")
+    names = [settings.scorer, settings.holdouts.sanity_scorer]
+    names += [settings.generator.function] if settings.generator else []
+    return Snapshot(settings, recipe, tools, {name: digest for name in names if (digest := code_hash(name))})

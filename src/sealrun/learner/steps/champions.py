@@ -1,0 +1,75 @@
+"""Exports a model, checks that it serves, and moves the pointer to it."""
+
+from pathlib import Path
+
+from sealrun.errors import SealrunError
+from sealrun.learner import pointer, pool
+from sealrun.learner.serving import check_served
+from sealrun.learner.steps.task import Task
+from sealrun.learner.store import Db
+from sealrun.storage import Json
+
+
+def export_base(task: Task) -> Json:
+    from sealrun.operations.export import export_model
+
+    recipe, folder = task.snapshot.recipe, task.folder / "model"
+    with task.store.reading() as db:
+        records = pool.holdout(db, "test").values()
+    turns = (turn for record in records for key in ("messages", "completion") for turn in record.get(key, ()))
+    export_model(
+        recipe.model,
+        folder,
+        uses_tools=bool(task.snapshot.tools or any("tools" in row for row in records) or any(map(_calls, turns))),
+        template_kwargs=recipe.chat_template_kwargs.model_dump(exclude_none=True),
+        plain_text=recipe.data.plain_text,
+    )
+    return {"outputs": _sealed(task, folder), "model": {"name": recipe.model.name, "revision": recipe.model.revision}}
+
+
+def export_candidate(task: Task) -> Json:
+    from sealrun.operations.export import export
+
+    run, folder = task.round.outputs("select")["run"], task.folder / "model"
+    export(task.path(run), folder, merge=True)
+    return {"outputs": _sealed(task, folder), "model": {"run": run}}
+
+
+def check_serving(task: Task) -> Json:
+    found = check_served(task.store, task.round, task.snapshot, task.settings.serve, task.folder)
+    return {"outputs": found, "model": {"export": found["export"]}, "tokens": found["tokens"]}
+
+
+def establish(db: Db, task: Task, result: Json) -> Json:
+    if not pointer.swap(db, task.round.pointer_version, task.round, "baseline"):
+        raise SealrunError("There is a champion already, so this baseline is not used. Tick again.")
+    reason = f"the base model scores {task.round.outputs('evaluate')['test']['score']:.3f} on the test set"
+    return {"outputs": {"outcome": "established", "reason": reason}}
+
+
+def promote(db: Db, task: Task, result: Json) -> Json:
+    round, serve = task.round, task.settings.serve
+    decision, served = round.outputs("decide"), round.outputs("serve")
+    outcome, reason = "promoted", decision["reason"]
+    if not decision["passed"]:
+        outcome = "rejected"
+    elif serve and serve.gate and not served["passed"]:
+        outcome, reason = "rejected", f"only {served['agreed']} of {served['rows']} served answers are as evaluated"
+    elif task.settings.promotion.approval and pointer.version(db) == round.pointer_version:
+        outcome = "awaiting_approval"
+    elif not pointer.swap(db, round.pointer_version, round, "promotion"):
+        # The candidate beat another model than today's champion. Its rows must be free to trigger again.
+        raise SealrunError("The champion changed during the round, so the comparison no longer holds. Tick again.")
+    return {"outputs": {"outcome": outcome, "reason": reason, "through_batch": task.through_batch}}
+
+
+def _calls(turn: Json) -> bool:
+    return "tool_calls" in turn or turn["role"] == "tool"
+
+
+def _sealed(task: Task, folder: Path) -> Json:
+    """The folders stay writable, so that their owner can delete a home in the usual way."""
+    files = pointer.hash_export(folder)
+    for name in files:
+        (folder / name).chmod(0o400)
+    return {"export": task.relative(folder), "files": files}

@@ -1,0 +1,38 @@
+"""The files that steps hand to each other, and to training and evaluation."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sealrun.data.settings import DataSettings
+from sealrun.errors import SealrunError
+from sealrun.learner.steps.task import Task
+from sealrun.storage import Json, hash_file, write_json, write_text
+
+
+def write_lines(task: Task, name: str, values: Iterable[Any]) -> Json:
+    """Returns the reference to the file that goes into a receipt."""
+    path = task.folder / name
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
+    return {"file": task.relative(path), "sha256": hash_file(path)}
+
+
+def checked(home: Path, reference: Json) -> Path:
+    path: Path = home / reference["file"]
+    if not path.is_file() or hash_file(path) != reference["sha256"]:
+        raise SealrunError(f"{path} is missing, or no longer matches its receipt. Restore it from a copy.")
+    return path
+
+
+def read_lines(home: Path, reference: Json) -> list[Any]:
+    return [json.loads(line) for line in checked(home, reference).read_bytes().splitlines()]
+
+
+def data_settings(task: Task) -> DataSettings:
+    """How stored rows are read: with the snapshot's tools, and with the repeats that weight a row."""
+    tools = task.folder / "tools.json"
+    if task.snapshot.tools:
+        write_json(tools, task.snapshot.tools)
+    own = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "tools": task.snapshot.tools and str(tools)}
+    return task.snapshot.recipe.data.model_copy(update=own)

@@ -1,0 +1,149 @@
+"""Scores models, decides, monitors and mines."""
+
+from sealrun.errors import SealrunError
+from sealrun.learner import pool
+from sealrun.learner.curation import Curator
+from sealrun.learner.pointer import require_whole
+from sealrun.learner.promotion import compare_with_test, judge
+from sealrun.learner.records import Round
+from sealrun.learner.steps.files import data_settings, read_lines, write_lines
+from sealrun.learner.steps.task import Task
+from sealrun.learner.store import Db
+from sealrun.learner.strategies import pick_hard, sample
+from sealrun.plans.recipe import ModelSettings
+from sealrun.scoring.statistics import mean_interval
+from sealrun.storage import Json, hash_value
+
+_GUARDS = ("test", "sanity")
+
+
+class _Examiner:
+    """Scores models on sets of rows. What an earlier step has scored in the very same way is not scored again."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.tokens = task, 0
+        self.scored: list[Json] = []
+        receipts = (receipt for round in task.history.rounds for receipt in round.receipts.values())
+        self._earlier = {each["key"]: each for receipt in receipts for each in receipt["outputs"].get("scored", ())}
+        self._checked: set[int] = set()
+
+    def holdouts(self, model: Round | str, *parts: str) -> Json:
+        """`model` is the round that exported it, or the name of one of this round's candidates."""
+        with self.task.store.reading() as db:
+            sets = {part: pool.holdout(db, part, self.task.round.sequence) for part in parts}
+        return {part: self.score(model, part, records) for part, records in sets.items() if records}
+
+    def score(self, model: Round | str, part: str, records: dict[int, Json]) -> Json:
+        snapshot, scorer = self.task.snapshot, self.task.snapshot.scorer_of(part)
+        records = Curator(snapshot, part).still_fitting(records)
+        method = [snapshot.code.get(scorer), scorer.rpartition(":")[2], snapshot.tools, snapshot.max_new_tokens]
+        method += [snapshot.recipe.data.model_dump(include={"system", "plain_text", "overlong"}), self._template()]
+        key = hash_value([self._name(model), list(records.items()), method])
+        if key not in self._earlier:
+            results = self._generate(model, part, records, key)
+            if not (scores := [line["score"] for line in results if line["score"] is not None]):
+                raise SealrunError(f"No row of the {part} set was scored. Check that the scorer and the tools fit it.")
+            interval = mean_interval(scores)
+            summary = {"score": interval.mean, "low": interval.low, "high": interval.high, "rows": interval.count}
+            file = write_lines(self.task, f"{part}-{key[:8]}-results.jsonl", results)
+            self._earlier[key] = {"key": key, "model": self._name(model), "set": part, **summary, "results": file}
+            self.scored.append(self._earlier[key])
+        return dict(self._earlier[key])
+
+    def receipt(self, model: Round | str, outputs: Json) -> Json:
+        return {"outputs": outputs | {"scored": self.scored}, "model": self._name(model), "tokens": self.tokens}
+
+    def _name(self, model: Round | str) -> Json:
+        """A candidate keeps its name when it is exported: the export is checked to be the same model."""
+        if isinstance(model, str):
+            return {"round": self.task.round.id, "candidate": model}
+        return {"round": model.id, "candidate": model.outputs("select").get("candidate")}
+
+    def _template(self) -> Json:
+        return self.task.snapshot.recipe.chat_template_kwargs.model_dump(exclude_none=True)
+
+    def _generate(self, model: Round | str, part: str, records: dict[int, Json], key: str) -> list[Json]:
+        from sealrun.operations.evaluation import evaluate_rows
+
+        task, scorer = self.task, self.task.snapshot.scorer_of(part)
+        if not records:
+            return []
+        task.snapshot.require_same_code(scorer)
+        if isinstance(model, Round) and model.sequence not in self._checked:
+            require_whole(task.store.home.folder, model)
+            self._checked.add(model.sequence)
+        folder = model.outputs("export")["export"] if isinstance(model, Round) else _run_of(task, model)
+        results = evaluate_rows(
+            ModelSettings(name=str(task.path(folder)), allow_download=task.snapshot.recipe.model.allow_download),
+            str(task.path(write_lines(task, f"{part}-{key[:8]}.jsonl", records.values())["file"])),
+            data_settings(task),
+            scorer=scorer,
+            max_new_tokens=task.snapshot.max_new_tokens,
+            template_kwargs=self._template(),
+            loss=False,
+            use_cpu=task.snapshot.recipe.training.use_cpu,
+        )
+        self.tokens += sum(line.get("prompt_tokens", 0) + line.get("completion_tokens", 0) for line in results)
+        return [{"row": row} | line for row, line in zip(records, results, strict=True)]
+
+
+def evaluate_base(task: Task) -> Json:
+    examiner = _Examiner(task)
+    return examiner.receipt(task.round, examiner.holdouts(task.round, *pool.FROZEN))
+
+
+def evaluate_dev(task: Task) -> Json:
+    examiner, candidate = _Examiner(task), task.step.arguments["candidate"]
+    return examiner.receipt(candidate, examiner.holdouts(candidate, "dev"))
+
+
+def evaluate_candidate(task: Task) -> Json:
+    examiner, candidate = _Examiner(task), task.round.outputs("select")["candidate"]
+    return examiner.receipt(candidate, examiner.holdouts(candidate, "fresh", *_GUARDS))
+
+
+def evaluate_champion(task: Task) -> Json:
+    """Also finds the best score of all champions so far on each frozen set, by this round's scorer and tools."""
+    examiner = _Examiner(task)
+    outputs = examiner.holdouts(task.champion, "fresh", *_GUARDS)
+    everyone = [examiner.holdouts(model, *_GUARDS) for model in task.history.champions]
+    best = {part: max(scores[part]["score"] for scores in everyone) for part in _GUARDS if part in outputs}
+    return examiner.receipt(task.champion, outputs | {"best": best})
+
+
+def evaluate_monitored(task: Task) -> Json:
+    examiner = _Examiner(task)
+    return examiner.receipt(task.champion, examiner.holdouts(task.champion, "fresh", "test"))
+
+
+def flag_drop(db: Db, task: Task, result: Json) -> Json:
+    scores = task.round.outputs("evaluate")
+    found = compare_with_test(scores["fresh"], scores["test"])
+    reason = f"the champion scores {found['score']:.3f} on fresh rows, and {found['test_score']:.3f} on the test set"
+    return {"outputs": found | {"outcome": "dropped" if found["dropped"] else "steady", "reason": reason}}
+
+
+def decide(task: Task) -> Json:
+    candidate, champion = (task.round.outputs(f"evaluate-{who}") for who in ("candidate", "champion"))
+    new, old = (_scores(task, outputs["fresh"]) for outputs in (candidate, champion))
+    frozen = {part: (candidate[part]["score"], best) for part, best in champion["best"].items()}
+    return {"outputs": judge(task.settings.promotion, list(new.values()), [old[row] for row in new], frozen)}
+
+
+def mine(task: Task) -> Json:
+    """Finds the training rows that the champion, as it is after the decision, gets wrong."""
+    model = task.round if task.round.outputs("conclude").get("outcome") == "promoted" else task.champion
+    examiner, settings, key = _Examiner(task), task.settings.mining, (task.snapshot.recipe.seed, task.round.number)
+    with task.store.reading() as db:
+        records = pool.training_rows(db, task.through_batch)
+    scanned = {row: records[row] for row in sample(records, settings.scan_rows, "scan", *key)}
+    scores = _scores(task, examiner.score(model, "train", scanned))
+    return examiner.receipt(model, pick_hard(scores, settings.max_rows, *key) | {"model": model.sequence})
+
+
+def _scores(task: Task, scored: Json) -> dict[int, float | None]:
+    return {line["row"]: line["score"] for line in read_lines(task.store.home.folder, scored["results"])}
+
+
+def _run_of(task: Task, candidate: str) -> str:
+    return str(task.round.outputs(f"train-{candidate}")["run"])

@@ -1,0 +1,64 @@
+"""Has a teacher model write examples for the tool snapshot. It is sent the tools, and never a row."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sealrun.learner.chat import complete
+from sealrun.learner.settings import Teacher
+from sealrun.storage import Json, derive_seed
+
+_PER_REQUEST = 10
+_PROMPT = """You write training examples for an assistant that has these tools:
+{tools}
+
+Write {count} varied, realistic requests that the tool "{name}" answers, each with the right call.
+Take the arguments from the request, and keep to the tool's schema.
+Reply with one JSON object on each line and nothing else, in this form:
+{{"request": "what the user says", "name": "{name}", "arguments": {{}}}}"""
+
+
+@dataclass
+class Lesson:
+    records: list[Json] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    tokens: int = 0
+
+
+def ask_teacher(teacher: Teacher, tools: list[Json], count: int, seed: int) -> Lesson:
+    """Asks about the tools in turn, for up to twice the requests that `count` rows should take."""
+    lesson, each = Lesson(), min(_PER_REQUEST, math.ceil(count / len(tools)))
+    for request in range(2 * math.ceil(count / each)):
+        if (wanted := min(each, count - len(lesson.records))) <= 0:
+            break
+        name = tools[(seed + request) % len(tools)]["function"]["name"]
+        prompt = _PROMPT.format(tools=json.dumps(tools, ensure_ascii=False), count=wanted, name=name)
+        body = {
+            "model": teacher.model,
+            "messages": [{"role": "user", "content": f"{prompt}\n\n{teacher.instructions or ''}".strip()}],
+            "seed": derive_seed(seed, request) % 2**31,
+        }
+        message, tokens = complete(teacher.url, body, teacher.api_key_env)
+        text = str(message.get("content") or "")
+        found = list(_examples(text))
+        lesson.records += found[:wanted]
+        lesson.unreadable += [] if found else [text]
+        lesson.tokens += tokens
+    return lesson
+
+
+def _examples(text: str) -> Iterator[Json]:
+    """Models wrap their lines in fences, lists and remarks, so this takes each example wherever it stands."""
+    decoder, position = json.JSONDecoder(), 0
+    while (start := text.find("{", position)) >= 0:
+        position = start + 1
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            continue
+        if "request" in value:
+            position = end
+            call = {"type": "function", "function": {"name": value.get("name"), "arguments": value.get("arguments")}}
+            user = {"role": "user", "content": value["request"]}
+            yield {"messages": [user, {"role": "assistant", "tool_calls": [call]}]}

@@ -1,0 +1,168 @@
+"""A tick, and the long-lived worker."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from sealrun.errors import SealrunError
+from sealrun.learner import pointer, pool
+from sealrun.learner.history import History
+from sealrun.learner.home import make_home
+from sealrun.learner.intake import take_in_recipe
+from sealrun.learner.privacy import check_privacy
+from sealrun.learner.records import (
+    Round,
+    add_round,
+    add_tick,
+    get_snapshot,
+    last_round,
+    last_ticks,
+    put_snapshot,
+)
+from sealrun.learner.rounds import lay_out
+from sealrun.learner.settings import Settings, read_settings, take_snapshot
+from sealrun.learner.store import Db, Store, Unreachable, now, open_store
+from sealrun.learner.trigger import Decision, decide
+from sealrun.plans.documents import Overrides
+from sealrun.storage import Json
+
+Say = Callable[[str], None]
+
+
+def tick(
+    path: Path,
+    overrides: Overrides | None = None,
+    *,
+    max_steps: int | None = None,
+    stop: threading.Event | None = None,
+    say: Say = lambda message: None,
+) -> Json:
+    settings, stop = read_settings(path, overrides), stop or threading.Event()
+    take_snapshot(settings)  # a faulty recipe is refused before a home is made
+    with open_store(make_home(settings)) as store:
+        record = begin_tick(store, settings, path, say)
+        assert record is not None
+        result = {key: record[key] for key in ("tick", "kind", "round", "reason")}
+        result |= {"promoted": False, "status": "completed", "outcome": None, "steps": 0, "failures": []}
+        if record["sequence"] is None:
+            return result
+        if max_steps != 0:
+            from sealrun.learner.engine import Worker  # DBOS, which a no-op does not wait for
+
+            worker = Worker(store, settings.lease_seconds, max_steps, stop, say)
+            with worker.running():
+                worker.work_on(record["sequence"])
+            result["steps"] = worker.steps_done
+        pointer.set_link(store)
+        with store.reading() as db:
+            return result | _ending(History.read(db), record["sequence"], stop.is_set())
+
+
+def work(
+    path: Path,
+    overrides: Overrides | None = None,
+    *,
+    every: float | None = None,
+    max_steps: int | None = None,
+    stop: threading.Event,
+    say: Say = lambda message: None,
+) -> Json:
+    """Works on whatever round is open until `stop` is set. With `every`, it also ticks once in each such interval."""
+    from sealrun.learner.engine import Worker
+
+    settings, tried_slot = read_settings(path, overrides), None
+    take_snapshot(settings)
+    with ExitStack() as stack:
+        store = stack.enter_context(open_store(make_home(settings)))
+        worker = Worker(store, settings.lease_seconds, max_steps, stop, say)
+        stack.enter_context(worker.running())
+        say(f"Worker {worker.lease.worker} is ready.")
+        while worker.may_work:
+            try:
+                with store.reading() as db:
+                    round, slot = last_round(db), every and now(db) // every * every
+                if slot != tried_slot:
+                    tried_slot = slot
+                    if record := begin_tick(store, read_settings(path, overrides), path, say, slot):
+                        say(f"Tick {record['tick']}: {record['kind']}. {record['reason']}")
+                elif round and round.status == "open":
+                    worker.work_on(round.sequence)
+                else:
+                    stop.wait(0.5)
+            except (SealrunError, OSError) as error:
+                # A file that is being edited, or a database that restarts, must not end a service.
+                say(f"error: {error}")
+                stop.wait(5 if isinstance(error, Unreachable) else 0.5)
+    return {"status": "stopped", "steps": worker.steps_done}
+
+
+def begin_tick(store: Store, settings: Settings, path: Path, say: Say, slot: float | None = None) -> Json | None:
+    """Decides, opens the round and records the tick, in one transaction: two ticks at once make one round.
+
+    A scheduled tick names the start of its interval, and is None if that interval has had its tick.
+    """
+    snapshot = take_snapshot(settings)
+    take_in_recipe(store, snapshot)
+    with store.writing() as db:
+        if slot and any(record["slot"] and record["slot"] >= slot for record in last_ticks(db, 20)):
+            return None
+        privacy = check_privacy(db, store, path)
+        hashes, history = put_snapshot(db, snapshot), History.read(db)
+        round = history.rounds[-1] if history.rounds and history.rounds[-1].status == "open" else None
+        if round:
+            decision = Decision(round.kind, round.number, f"{round.id} is still open. {round.reason}")
+        else:
+            counts = pool.counts(db, history.seen_batch, settings.trigger.origins)
+            decision = decide(settings, history, counts, now(db))
+            round = None if decision.kind == "no_op" else _open_round(db, decision, settings, history, hashes)
+        record = {"kind": decision.kind, "round": decision.number, "reason": decision.reason}
+        record |= {"sequence": round and round.sequence, "snapshot": hashes, "pointer_version": history.version}
+        record |= {"privacy": privacy, "slot": slot}
+        record["tick"] = add_tick(db, record)
+        warnings = privacy["closed"] + privacy["warnings"] + _frozen_already(db, settings, history)
+    for warning in warnings:
+        say(f"warning: {warning}")
+    pointer.set_link(store)
+    return record
+
+
+def _open_round(db: Db, decision: Decision, settings: Settings, history: History, hashes: dict[str, str]) -> Round:
+    last = history.rounds[-1] if history.rounds else None
+    again = last and not last.concluded and (last.kind, last.number) == (decision.kind, decision.number)
+    round = Round(
+        sequence=len(history.rounds) + 1,
+        kind=decision.kind,
+        number=decision.number,
+        attempt=last.attempt + 1 if last and again else 1,
+        reason=decision.reason,
+        started=now(db),
+        snapshot=hashes,
+        pointer_version=history.version,
+        champion=history.champion.sequence if history.champion else None,
+        through_batch=pool.last_batch(db),
+        steps=lay_out(decision, settings, history),
+    )
+    add_round(db, round)
+    return round
+
+
+def _frozen_already(db: Db, settings: Settings, history: History) -> list[str]:
+    first = next((round for round in history.rounds if round.outputs("freeze")), None)
+    then = get_snapshot(db, first.snapshot).settings.holdouts if first else settings.holdouts
+    return [
+        f"holdouts.{key} has changed, but that set is frozen and stays as it is. Put the key back, or use a new home."
+        for key in ("dev", "test", "sanity")
+        if Path(str(getattr(then, key))).name != Path(str(getattr(settings.holdouts, key))).name
+    ]
+
+
+def _ending(history: History, sequence: int, stopped: bool) -> Json:
+    round = history.round(sequence)
+    return {
+        "status": "paused" if stopped and round.status == "open" else round.status,
+        "promoted": history.outcome(round) == "promoted",
+        "outcome": history.outcome(round) if round.concluded else None,
+        "verdict": round.outputs("conclude").get("reason"),
+        "failures": [{key: each[key] for key in ("step", "problem", "next", "folder")} for each in round.failures],
+    }

@@ -1,0 +1,68 @@
+"""Decides what a tick does, and why."""
+
+import math
+from dataclasses import dataclass
+
+from sealrun.learner.history import History
+from sealrun.learner.pool import Counts
+from sealrun.learner.settings import Settings
+
+
+@dataclass(frozen=True)
+class Decision:
+    kind: str
+    number: int
+    reason: str
+
+
+def decide(settings: Settings, history: History, counts: Counts, now: float) -> Decision:
+    if history.champion is None:
+        return _first(settings, counts)
+    trigger, done = settings.trigger, len(history.trainings)
+    origins = f" from {', '.join(trigger.origins)}" if trigger.origins else ""
+    new = f"{counts.new:,} new rows{origins} (trigger.min_new_rows is {trigger.min_new_rows:,})"
+    short = _short_reserve(settings, counts)
+    if waiting := history.awaiting:
+        why_not = f"Round {waiting.number} waits for `sealrun learner approve`."
+    elif done >= trigger.max_rounds:
+        why_not = f"All {trigger.max_rounds} rounds of trigger.max_rounds are used."
+    elif counts.new < trigger.min_new_rows:
+        why_not = f"There are only {new}."
+    elif short:
+        return Decision("no_op", done, f"There are {new}, but training waits: {short}")
+    else:
+        return Decision("training", done + 1, f"There are {new}.")
+
+    if trigger.monitor_hours is None:
+        return Decision("no_op", done, why_not)
+    hours = (now - max(round.started for round in history.rounds if round.concluded)) / 3600
+    if hours < trigger.monitor_hours:
+        return Decision("no_op", done, f"{why_not} The monitor is due in {trigger.monitor_hours - hours:.1f} hours.")
+    if short:
+        return Decision("no_op", done, f"{why_not} The monitor is due, but waits: {short}")
+    interval = f"trigger.monitor_hours is {trigger.monitor_hours:g}"
+    return Decision("monitor", done, f"The champion was last scored {hours:.1f} hours ago ({interval}).")
+
+
+def _first(settings: Settings, counts: Counts) -> Decision:
+    holdouts = settings.holdouts
+    missing = holdouts.dev + holdouts.test - counts.train
+    if missing > 0 and not counts.frozen:
+        reason = (
+            f"The baseline waits: the dev and test sets need {holdouts.dev + holdouts.test:,} rows, and there are "
+            f"{counts.train:,} beside the reserve. Add about {math.ceil(missing / (1 - holdouts.reserve_share)):,} "
+            "rows, or lower holdouts.dev and holdouts.test."
+        )
+        return Decision("no_op", 0, reason)
+    return Decision("baseline", 0, "There is no champion yet.")
+
+
+def _short_reserve(settings: Settings, counts: Counts) -> str | None:
+    holdouts = settings.holdouts
+    if counts.reserve >= holdouts.fresh:
+        return None
+    more = math.ceil((holdouts.fresh - counts.reserve) / holdouts.reserve_share)
+    return (
+        f"the reserve holds {counts.reserve:,} rows, and a fresh holdout takes {holdouts.fresh:,}. "
+        f"Add about {more:,} rows, or lower holdouts.fresh."
+    )
