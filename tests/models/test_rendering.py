@@ -216,6 +216,7 @@ def test_what_a_server_sends_renders_as_the_training_row_did():
         ("llama3_1", calls("A", content="On it."), "leaves out the text beside the tool calls of message 2"),
         ("llama3_1", calls("A", "B"), "only supports single tool-calls"),
         ("smollm2", says("assistant", "A", reasoning_content="hm"), "leaves out reasoning_content of message 2"),
+        ("qwen3", says("assistant", "So <think>hm</think>A"), "leaves out the text before <think>"),
         ("qwen2_5", says("assistant", "A<|im_end|>"), r"message 2 holds <\|im_end\|>"),
         ("qwen2_5", calls("<|endoftext|>"), r"message 2 holds <\|endoftext\|>"),
         ("gemma", says("user", "again"), "must alternate"),
@@ -227,8 +228,10 @@ def test_a_row_that_the_template_cannot_show_is_refused_by_its_place(family, tur
         renderer_for(family, uses_tools=True).sequences(conversation(*messages, tools=[WEATHER]))
 
 
-def test_a_dropped_field_is_caught_in_a_prompt_too():
-    row = conversation(says("user", "Hi"), calls("A", content="On it."), says("tool", "1"), tools=[WEATHER], trained=())
+@pytest.mark.parametrize("trained", [(), (1, 3)])
+def test_a_dropped_field_is_caught_in_a_prompt_too(trained):
+    messages = [says("user", "Hi"), calls("A", content="On it."), says("tool", "1"), says("assistant", "B")]
+    row = conversation(*messages[: 4 if trained else 3], tools=[WEATHER], trained=trained)
     with pytest.raises(InputError, match="leaves out the text beside"):
         renderer_for("llama3_2", uses_tools=True).prompt(row)
 

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -108,7 +109,7 @@ def test_a_dropped_row_keeps_its_place_and_is_counted(tmp_path):
 
 
 def test_dropping_every_row_is_an_error(tmp_path):
-    with pytest.raises(InputError, match="none of them fits"):
+    with pytest.raises(InputError, match="no row fits"):
         tokenized(*of_lengths(tmp_path, 8, 9), max_length=7, overlong="drop")
 
 
@@ -136,3 +137,20 @@ def test_notes_on_rows_are_given_again_from_the_cache(tmp_path):
         renderer = Renderer(family_tokenizer("smollm2"))
         unlimited(rows, renderer)
         assert len([note for note in renderer.notes if '"name"' in note]) == 1
+
+
+def test_the_remedy_is_never_a_length_beyond_the_models_context(tmp_path):
+    with pytest.raises(InputError, match="Shorten what does not fit in the model's context of 8 tokens, or set"):
+        tokenized(*of_lengths(tmp_path, 8, 9), max_length=8, overlong="error", context=8)
+
+
+def test_tokens_that_have_long_been_out_of_use_are_removed(tmp_path, cache):
+    for length in (5, 6):
+        unlimited(*of_lengths(tmp_path, length))
+    for index in cache.glob("*/index.json"):
+        os.utime(index.parent, (0, 0))
+    unlimited(*of_lengths(tmp_path, 5))
+    unlimited(*of_lengths(tmp_path, 7))
+    rows, renderer = of_lengths(tmp_path, 5)
+    unlimited(rows, renderer)
+    assert (len(list(cache.glob("*/index.json"))), renderer.rendered) == (2, 0)

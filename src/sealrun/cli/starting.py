@@ -108,9 +108,8 @@ def _describe_overlong(result: Json) -> Iterator[str]:
     if not overlong["rows"]:
         yield f"Every row fits in {limit}."
         return
-    fate = "They are dropped." if overlong["policy"] == "drop" else "`train` refuses them."
+    fate = "`train` refuses them." if overlong["remedy"] else "They are dropped."
     yield f"Rows that do not fit in {limit}: {overlong['rows']:,}. {fate}"
     yield from (f"  {row['place']}: {row['tokens']:,}" for row in overlong["first"])
-    if overlong["policy"] != "drop":
-        needed = result["lengths"]["max"] + reserved
-        yield f'Raise training.max_length to {needed:,}, or set data.overlong to "drop".'
+    if overlong["remedy"]:
+        yield overlong["remedy"]

@@ -33,7 +33,9 @@ _UNMEASURED = {
 class Candidate:
     def __init__(self, pin: ModelPin, renderer: Renderer, *, use_cpu: bool = False) -> None:
         self.renderer, self._pin, self._use_cpu = renderer, pin, use_cpu
-        self._context = context_length(load_config(pin)) or math.inf
+        config = load_config(pin)
+        self._context = context_length(config) or math.inf
+        self._vocabulary = getattr(config.get_text_config(), "vocab_size", None) or math.inf
 
     @cached_property
     def _network(self) -> Network:
@@ -94,10 +96,15 @@ class Candidate:
 
     def _too_long(self, row: Row, loss: bool) -> str | None:
         if loss and row.trained:
-            what, length, room = "row", max(len(ids) for ids, _ in self.renderer.sequences(row)), self._context
+            what, texts, room = "row", [ids for ids, _ in self.renderer.sequences(row)], self._context
         else:
-            what, length, room = "prompt", len(self.renderer.prompt(row)), self._context - 1
-        if length <= room:
+            what, texts, room = "prompt", [self.renderer.prompt(row)], self._context - 1
+        if (highest := max(map(max, texts))) >= self._vocabulary:
+            raise InputError(
+                f"{row.place}: the model has no embedding for the token {self.renderer.text([highest])}. "
+                "Use the model's own tokenizer."
+            )
+        if (length := max(map(len, texts))) <= room:
             return None
         return f"the {what} is {length:,} tokens long, and the model's context is {self._context:,}"
 

@@ -34,10 +34,9 @@ class FieldCheck:
         tools: list[Json] | None,
         render: Callable[[list[Json], list[Json] | None], str],
         *,
-        targets: tuple[int, ...],
+        start: int,
     ) -> None:
-        """What precedes an earlier target was checked with that target, and a template may rewrite it later."""
-        start = max((place + 1 for place in targets if place < len(messages) - 1), default=0)
+        """Refuses `messages` if `render` leaves out a field of those from `start` on."""
         fields = tuple(_fields(messages, start))
         shape = (tuple(message["role"] for message in messages), fields, bool(tools))
         if shape in self._passed:
@@ -62,6 +61,8 @@ class FieldCheck:
             what, remedy = field.key, "Move it into content, or remove it."
         elif field.key == "</think>":
             what, remedy = "the <think> block", "Remove it, or use another model."
+        elif field.key == "<think>":
+            what, remedy = "the text before <think>", "Move it behind </think>."
         else:
             note = f'The chat template does not show a message\'s "{field.key}", so the model never sees that field.'
             self._notes += [note] * (note not in self._notes)
@@ -79,6 +80,8 @@ def _fields(messages: list[Json], start: int) -> Iterator[_Field]:
             yield _Field(place, "content")
         if is_target and closed and thought.replace("<think>", "").strip():
             yield _Field(place, "</think>")
+        if is_target and closed and "<think>" in thought and thought.partition("<think>")[0].strip():
+            yield _Field(place, "<think>")
         yield from (_Field(place, "tool_calls", call) for call in range(len(message.get("tool_calls") or ())))
         for key, value in message.items():
             # A result's name only links it to its call, and templates drop old thoughts by design.
@@ -95,8 +98,8 @@ def _marked(messages: list[Json], fields: tuple[_Field, ...]) -> list[Json]:
             calls = message["tool_calls"] = list(message["tool_calls"])
             function = calls[field.call]["function"] | {"arguments": {"key": field.mark}}
             calls[field.call] = calls[field.call] | {"function": function}
-        elif field.key == "</think>":
-            message["content"] = message["content"].replace("</think>", f"{field.mark}</think>")
+        elif field.key in ("<think>", "</think>"):
+            message["content"] = message["content"].replace(field.key, field.mark + field.key, 1)
         elif isinstance(message[field.key], str):
             message[field.key] += field.mark
     return marked

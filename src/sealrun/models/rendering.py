@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from sealrun.data.rows import Row
@@ -60,7 +61,9 @@ class Renderer:
         """What the model is shown to generate the row's last target."""
         with _naming(row):
             self._refuse_stop_tokens(row.prompt, row.tools)
-            self._fields.check(row.prompt, row.tools, self._prompt_text, targets=row.trained[:-1])
+            self._check_targets(row, row.trained[:-1])
+            start = row.trained[-2] + 1 if len(row.trained) > 1 else 0
+            self._fields.check(row.prompt, row.tools, self._prompt_text, start=start)
             return self._prompt_ids(self._prompt_text(row.prompt, row.tools))
 
     def sequences(self, row: Row) -> list[Sequence]:
@@ -71,10 +74,9 @@ class Renderer:
         found: list[Sequence] = []
         with _naming(row):
             self._refuse_stop_tokens(row.messages, row.tools)
-            for number, place in enumerate(row.trained):
-                messages = row.messages[: place + 1]
-                self._fields.check(messages, row.tools, self._turn_text, targets=row.trained[: number + 1])
-                ids, trained = self._turn(messages, row.tools)
+            self._check_targets(row, row.trained)
+            for place in row.trained:
+                ids, trained = self._turn(row.messages[: place + 1], row.tools)
                 if found and ids[: min(len(found[-1].ids), trained[0])] == found[-1].ids:
                     trained = found.pop().trained + trained
                 found.append(Sequence(ids, trained))
@@ -86,6 +88,11 @@ class Renderer:
 
     def text(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _check_targets(self, row: Row, places: tuple[int, ...]) -> None:
+        """A message must show with the first target that follows it. A template may rewrite it after that."""
+        for earlier, place in pairwise((-1, *places)):
+            self._fields.check(row.messages[: place + 1], row.tools, self._turn_text, start=earlier + 1)
 
     def _turn(self, messages: list[Json], tools: list[Json] | None) -> Sequence:
         prompt, target = self._prompt_and_target(messages, tools)

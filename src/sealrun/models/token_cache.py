@@ -1,8 +1,11 @@
 """A dataset's tokens, made once, kept on disk by content, and read through a memory map."""
 
+import os
 import shutil
+import time
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ FORMAT = 1
 _ARRAYS = {"tokens": np.int32, "ends": np.int64, "lengths": np.int64}
 """A row in `tokens` is, for each sequence: its two lengths, its ids, its trained indexes."""
 _SHOWN_ROWS = 20
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 class TokenizedRows:
@@ -50,39 +54,56 @@ class TokenizedRows:
         return sequences
 
 
-def tokenized(rows: Dataset[Row], renderer: Renderer, *, max_length: int | None, overlong: str) -> TokenizedRows:
+def tokenized(
+    rows: Dataset[Row], renderer: Renderer, *, max_length: int | None, overlong: str, context: int | None = None
+) -> TokenizedRows:
+    """`context` is the model's, past which an error does not advise raising `max_length`."""
     tokens = _cached(rows, renderer, "targets", renderer.sequences, max_length)
-    if max_length is not None:
-        _apply_policy(rows, tokens, max_length, 0, overlong)
+    _apply_policy(rows, tokens, overlong, max_length, 0, context)
     return tokens
 
 
 def prompted(
-    rows: Dataset[Row], renderer: Renderer, *, max_length: int | None, reserve: int, overlong: str
+    rows: Dataset[Row],
+    renderer: Renderer,
+    *,
+    max_length: int | None,
+    reserve: int,
+    overlong: str,
+    context: int | None = None,
 ) -> TokenizedRows:
     """Each row's prompt alone, with room for a completion of `reserve` tokens."""
     limit = None if max_length is None else max_length - reserve
     tokens = _cached(rows, renderer, "prompts", lambda row: [Sequence(renderer.prompt(row), [])], limit)
-    if max_length is not None:
-        _apply_policy(rows, tokens, max_length, reserve, overlong)
+    _apply_policy(rows, tokens, overlong, max_length, reserve, context)
     return tokens
 
 
-def _apply_policy(rows: Dataset[Row], tokens: TokenizedRows, max_length: int, reserve: int, overlong: str) -> None:
+def overlong_remedy(needed: int, context: int | None, *, some_fit: bool) -> str:
+    if context is None or needed <= context:
+        remedy = f"Raise training.max_length to {needed:,}"
+    else:
+        remedy = f"Shorten what does not fit in the model's context of {context:,} tokens"
+    return f'{remedy}, or set data.overlong to "drop".' if some_fit else f"{remedy}: as it is, no row fits."
+
+
+def _apply_policy(
+    rows: Dataset[Row], tokens: TokenizedRows, policy: str, max_length: int | None, reserve: int, context: int | None
+) -> None:
     some_fit = tokens.dropped < len(tokens)
-    if not tokens.dropped or (overlong == "drop" and some_fit):
+    if not tokens.dropped or (policy == "drop" and some_fit):
         return
     first, *others = (rows[int(index)].place for index in tokens.overlong[:_SHOWN_ROWS])
     length = int(tokens.lengths[tokens.overlong[0]])
-    problem = f"the prompt is {length:,} tokens long, its completion may take {reserve:,} more" if reserve else ""
-    problem = f"{problem or f'the row is {length:,} tokens long'}, and training.max_length is {max_length:,}"
+    problem = f"the {'prompt' if reserve else 'row'} is {length:,} tokens long"
+    problem += f", its completion may take {reserve:,} more" * bool(reserve)
+    problem += f", and training.max_length is {max_length:,}"
     if others:
         shown = [place.removeprefix(first.rstrip("0123456789")) for place in others]
         shown += ["…"] * (tokens.dropped > _SHOWN_ROWS)
         problem += f" ({tokens.dropped - 1:,} more row{'s' * (len(others) > 1)} too: {', '.join(shown)})"
-    otherwise = 'or set data.overlong to "drop"' if some_fit else "or shorten the rows: none of them fits"
-    needed = int(tokens.lengths.max()) + reserve
-    raise InputError(f"{first}: {problem}.\nRaise training.max_length to {needed:,}, {otherwise}.")
+    remedy = overlong_remedy(int(tokens.lengths.max()) + reserve, context, some_fit=some_fit)
+    raise InputError(f"{first}: {problem}.\n{remedy}")
 
 
 def _cached(
@@ -92,12 +113,21 @@ def _cached(
     folder = cache_folder("tokens") / key
     with FileLock(folder.with_suffix(".lock")):  # one worker writes, and the others wait for it
         if (index := _whole_index(folder)) is None:
-            for leftover in [folder, *folder.parent.glob(f".{key}.*.partial")]:
-                shutil.rmtree(leftover, ignore_errors=True)
+            _make_room(folder)
             with staged(folder) as partial:
                 index = _write(partial, rows, renderer, convert)
+        with suppress(OSError):
+            os.utime(folder)
         renderer.row_notes += [note for note in index["notes"] if note not in renderer.row_notes]
         return TokenizedRows(folder, limit)
+
+
+def _make_room(folder: Path) -> None:
+    """Removes a damaged or half-built `folder`, and the tokens that have long been out of use."""
+    for path in folder.parent.iterdir():
+        with suppress(OSError):
+            if path.is_dir() and (folder.name in path.name or path.stat().st_mtime < time.time() - _UNUSED_SECONDS):
+                shutil.rmtree(path)
 
 
 def _whole_index(folder: Path) -> Json | None:

@@ -12,7 +12,15 @@ from sealrun.data.shapes import PROMPTS, TARGETS
 from sealrun.data.suggest import has_columns
 from sealrun.evaluation.results_file import check_destination, write_results
 from sealrun.evaluation.summary import compare, summarize
-from sealrun.operations.saved_models import ARGUMENTS, Prompting, named_model, open_candidate, pin_saved, prompting
+from sealrun.operations.saved_models import (
+    ARGUMENTS,
+    Prompting,
+    named_model,
+    open_candidate,
+    pin_saved,
+    prompting,
+    trained_prompts,
+)
 from sealrun.plans.documents import Overrides, validate
 from sealrun.plans.methods.base import check_rows
 from sealrun.plans.pins import ModelPin
@@ -53,8 +61,9 @@ def evaluate(
     """
     arguments = {"data": str(data), "scorer": scorer, "max_rows": max_rows, "max_new_tokens": max_new_tokens}
     request = validate(_Request, arguments, ARGUMENTS)
+    out = None if out is None else Path(out).expanduser()
     if out is not None:
-        check_destination(Path(out))
+        check_destination(out)
     names = [named_model(name, allow_download) for name in (model, against) if name is not None]
     pins = [pin_saved(name) for name in names]
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
@@ -78,7 +87,7 @@ def evaluate(
             notes.append("The two models cut the targets into other tokens, so their losses are not comparable.")
         results = [ours | {"against": _without_row(found)} for ours, found in zip(results, theirs, strict=True)]
     if out is not None:
-        write_results(Path(out), results)
+        write_results(out, results)
     return report | {"notes": notes, "results_file": out and str(out), "results": results}
 
 
@@ -112,7 +121,7 @@ def default_results_file(model: str, data: str, *arguments: object) -> Path:
 
 def _open_rows(source: Source, settings: DataSettings, pins: list[ModelPin], scorer: Scorer | None) -> Dataset[Row]:
     """The training file's column names apply, unless the user gives others or this file has other ones."""
-    trained = next((pin.origin["prompts"]["columns"] for pin in pins if pin.origin), {})
+    trained = trained_prompts(pins).get("columns")
     if trained and not settings.columns and has_columns(source, settings.encoding, trained.values()):
         settings = settings.model_copy(update={"columns": trained})
     rows = open_dataset(source, settings, PROMPTS if scorer else TARGETS)

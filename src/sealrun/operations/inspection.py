@@ -11,7 +11,7 @@ from sealrun.errors import InputError
 from sealrun.models.loading import context_length, load_config
 from sealrun.models.rendering import Renderer, plan_renderer
 from sealrun.models.sequences import Sequence
-from sealrun.models.token_cache import TokenizedRows, prompted, tokenized
+from sealrun.models.token_cache import TokenizedRows, overlong_remedy, prompted, tokenized
 from sealrun.models.tree import Tree
 from sealrun.operations import planning
 from sealrun.plans.documents import Overrides
@@ -32,11 +32,16 @@ def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: i
         )
     inputs = planned_inputs(plan)
     renderer = plan_renderer(plan, inputs)
-    max_length = plan.recipe.training.max_length or context_length(load_config(plan.model))
+    context = context_length(load_config(plan.model))
+    max_length = plan.recipe.training.max_length or context
     reserve = plan.recipe.training.max_completion_length if plan.recipe.method == "grpo" else 0
     limit = None if max_length is None else max_length - reserve
     stages = [_tokens(plan, rows, renderer) for rows in inputs.stages]
     lengths = np.concatenate([tokens.lengths for tokens in stages])
+    overlong = _overlong(inputs.stages, stages, limit)
+    some_fit = overlong["rows"] < len(lengths)
+    refused = overlong["rows"] and not (some_fit and plan.recipe.data.overlong == "drop")
+    overlong["remedy"] = overlong_remedy(int(lengths.max()) + reserve, context, some_fit=some_fit) if refused else None
     shown = (
         _example(renderer, row, sequence)
         for rows, tokens in zip(inputs.stages, stages, strict=True)
@@ -50,7 +55,7 @@ def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: i
         "lengths": _lengths(lengths),
         "max_length": max_length,
         "reserved_for_completion": reserve,
-        "overlong": _overlong(inputs.stages, stages, limit) | {"policy": plan.recipe.data.overlong},
+        "overlong": overlong,
         "sharing": _sharing(plan, stages, limit),
         "stop_tokens": renderer.tokenizer.convert_ids_to_tokens(renderer.stop_ids),
         "notes": [*plan.notes, *renderer.notes],

@@ -40,9 +40,13 @@ def pin_saved(model: ModelSettings) -> ModelPin:
     return pin_model(model)
 
 
+def trained_prompts(pins: list[ModelPin]) -> Json:
+    return next((pin.origin["prompts"] for pin in pins if pin.origin and "prompts" in pin.origin), {})
+
+
 def prompting(pins: list[ModelPin], overrides: Overrides | None) -> Prompting:
     """How the first of `pins` that Sealrun trained was prompted, with the user's changes."""
-    trained = next((pin.origin["prompts"] for pin in pins if pin.origin), None)
+    trained = trained_prompts(pins)
     document: Json = {"data": {"duplicates": "keep"}}
     if trained:
         document["data"] |= {key: trained[key] for key in ("system", "plain_text")}

@@ -8,6 +8,7 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
 from sealrun.errors import SealrunError
 from sealrun.evaluation.scoring import score_rows
+from sealrun.models.loading import context_length, load_config
 from sealrun.models.rendering import plan_renderer
 from sealrun.models.token_cache import TokenizedRows
 from sealrun.plans.inputs import planned_scorer
@@ -26,7 +27,7 @@ class ChatObjective(LanguageObjective):
         self.tokenizer, self.stop_ids = self.renderer.tokenizer, self.renderer.stop_ids
         name = self.recipe.evaluation and self.recipe.evaluation.scorer
         self.scorer = planned_scorer(self.plan, name) if name else None
-        self.length_limit = self.max_length()
+        self.length_limit, self.context = self.max_length(), context_length(load_config(self.plan.model))
         self.stages = [self.tokenize(rows) for rows in self.inputs.stages]
         self.held_out = None if self.inputs.evaluation is None else self.tokenize_held_out(self.inputs.evaluation)
         if not self.choices:

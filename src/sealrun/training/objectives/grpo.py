@@ -43,7 +43,9 @@ class Grpo(ChatObjective):
 
     def tokenize(self, rows: Dataset[Row]) -> TokenizedRows:
         room, overlong = self.training.max_completion_length, self.recipe.data.overlong
-        return prompted(rows, self.renderer, max_length=self.length_limit, reserve=room, overlong=overlong)
+        return prompted(
+            rows, self.renderer, max_length=self.length_limit, reserve=room, overlong=overlong, context=self.context
+        )
 
     tokenize_held_out = tokenize
 

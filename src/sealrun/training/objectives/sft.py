@@ -12,14 +12,18 @@ from sealrun.training.objectives.chat import ChatObjective
 
 class Sft(ChatObjective):
     def tokenize(self, rows: Dataset[Row]) -> TokenizedRows:
-        return tokenized(rows, self.renderer, max_length=self.length_limit, overlong=self.recipe.data.overlong)
+        return tokenized(
+            rows, self.renderer, max_length=self.length_limit, overlong=self.recipe.data.overlong, context=self.context
+        )
 
     def tokenize_held_out(self, rows: Dataset[Row]) -> TokenizedRows:
         self.has_loss = self.scorer is None or all(row.trained for row in rows)
         if self.has_loss:
             return self.tokenize(rows)
         overlong = self.recipe.data.overlong
-        return prompted(rows, self.renderer, max_length=self.length_limit, reserve=1, overlong=overlong)
+        return prompted(
+            rows, self.renderer, max_length=self.length_limit, reserve=1, overlong=overlong, context=self.context
+        )
 
     def backward(self, step: int, stage: int, rows: list[int]) -> Outcome:
         sequences = [sequence for row in self.workers.share(rows) for sequence in self.stages[stage][row]]
