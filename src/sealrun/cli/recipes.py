@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sealrun.cli.output import JsonFlag, SetOption, say, show, table
+from sealrun.cli.rehearsals import describe_verdict
 from sealrun.errors import InputError
 from sealrun.storage import Json
 
 if TYPE_CHECKING:
     from sealrun.plans.plan import Plan
+    from sealrun.plans.rehearsal import Kind
 
 commands = typer.Typer()
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, a saved plan, or a run's folder.")]
@@ -49,6 +51,10 @@ def train(
     on: Annotated[Place, typer.Option(help="Train here, or submit a job.")] = Place.local,
     print_script: Annotated[bool, typer.Option("--print-script", help="Print the job, and do not submit it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Rehearse: 2 updates a stage on a sample, and a resume.")
+    ] = False,
+    canary: Annotated[bool, typer.Option("--canary", help="Rehearse: 1 update a stage on the real datasets.")] = False,
     go: Annotated[str | None, typer.Option(metavar="PLAN_ID", help="Start only if the plan has this id.")] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Start again if no checkpoint verifies.")] = False,
     allow_environment_change: Annotated[
@@ -61,14 +67,20 @@ def train(
     from sealrun.cli.progress import console_progress
     from sealrun.hosts.rendezvous import find_rendezvous
     from sealrun.hosts.select import exit_status
-    from sealrun.operations import planning, training
+    from sealrun.operations import planning, rehearsal, training
     from sealrun.runs.signals import catch_signals
 
     if on is Place.slurm and workers:
         raise InputError("--workers is for this machine. With --on slurm, set the recipe's slurm section instead.")
     if print_script and on is not Place.slurm:
         raise InputError("--print-script prints a Slurm job. Add --on slurm.")
-    planned = planning.plan(recipe, overrides, workers=workers)
+    if smoke and canary:
+        raise InputError("--smoke and --canary are two runs. Give one, and then the other.")
+    trial = None
+    if smoke or canary:
+        kind: Kind = "smoke" if smoke else "canary"
+        trial = rehearsal.prepare(recipe, overrides, kind, workers=workers, on_slurm=on is Place.slurm, go=go)
+    planned = trial.plan if trial else planning.plan(recipe, overrides, workers=workers)
     if dry_run:
         return show(planned.to_json(), as_json, _describe_plan)
     rendezvous = find_rendezvous()
@@ -78,9 +90,17 @@ def train(
     flags = {"restart": restart, "allow_environment_change": allow_environment_change}
     if on is Place.slurm:
         arguments = [str(recipe.absolute()), *(f"--set={override}" for override in overrides or [])]
-        return show(_on_slurm(planned, arguments, flags, go, print_script), as_json, _describe_result)
+        arguments += [f"--{trial.kind}"] if trial else []
+        # With the id, a recipe or a dataset that changes while the job waits is refused, and not trained on.
+        arguments += [f"--go={(trial.production if trial else planned).plan_id}"]
+        return show(
+            _on_slurm(planned, arguments, flags, None if trial else go, print_script), as_json, _describe_result
+        )
     with catch_signals():
-        result = training.train(planned, workers=workers, go=go, progress=console_progress(), **flags)
+        if trial:
+            result = rehearsal.rehearse(trial, workers=workers, progress=console_progress(), **flags)
+        else:
+            result = training.train(planned, workers=workers, go=go, progress=console_progress(), **flags)
         if leads:
             show(result, as_json, lambda result: _describe_result(result, planned.folder))
     raise typer.Exit(exit_status(result))
@@ -92,8 +112,7 @@ def _on_slurm(planned: "Plan", arguments: list[str], flags: dict[str, bool], go:
     from sealrun.plans.cluster import SlurmSettings
 
     job, settings = job_of(planned, go=go, **flags), planned.recipe.slurm or SlurmSettings()
-    # With the id, a recipe or a dataset that changes while the job waits is refused, and not trained on.
-    command = [sys.executable, "-m", "sealrun", "train", *arguments, f"--go={planned.plan_id}"]
+    command = [sys.executable, "-m", "sealrun", "train", *arguments]
     command += ["--" + name.replace("_", "-") for name, given in flags.items() if given]
     if only_print:
         return {"plan_id": planned.plan_id, "script": slurm.batch_script(job, settings, command)}
@@ -105,6 +124,7 @@ def _describe_plan(plan: Json) -> Iterator[str]:
     model = weights["name"] + (f" at {weights['commit']}" if weights["commit"] else "") if weights else "fresh weights"
     facts = {
         "plan": plan["plan_id"],
+        "rehearses": plan["details"].get("rehearsal", {}).get("of"),
         "method": f"{recipe['method']}, " + (f"LoRA r={recipe['lora']['r']}" if recipe["lora"] else "all weights"),
         "model": model,
         "goes on from": ", ".join(run["plan_id"][:12] for run in plan["lineage"]),
@@ -130,6 +150,8 @@ def _cell(value: object) -> str:
 def _describe_result(result: Json, folder: Path | None = None) -> Iterator[str]:
     if "script" in result:
         yield result["script"].rstrip("\n")
+    elif "rehearsal" in result:
+        yield from describe_verdict(result)
     elif result["status"] == "submitted":
         yield f"Submitted as job {result['job_id']}. Its log will be {result['log']}."
     elif result["status"] == "paused":

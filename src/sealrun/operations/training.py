@@ -1,5 +1,6 @@
 """Starts or resumes the run of a plan."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 
@@ -26,11 +27,15 @@ def train(
     go: str | None = None,
     progress: Progress | None = None,
     pause_after: int | None = None,
+    resume_at_once: bool = False,
 ) -> Json:
-    """Returns the content of result.json, completed or paused. One worker trains in this process."""
+    """Returns the content of result.json, completed or paused. One worker trains in this process.
+
+    With `resume_at_once`, the same workers go on from the checkpoint of `pause_after`, with everything loaded anew.
+    """
     job = job_of(plan, restart=restart, allow_environment_change=allow_environment_change, go=go)
     require_versions(plan.recipe.runtime.libraries)
-    work = partial(_work, plan, replace(job, pause_after=pause_after))
+    work = partial(_work, plan, replace(job, pause_after=pause_after), resume_at_once)
     rendezvous, progress = find_rendezvous(), tracked(progress or Progress(), plan)
     if rendezvous and workers not in (None, rendezvous.size):
         raise InputError(f"--workers is {workers}, and torchrun or srun started {rendezvous.size}. Leave it out.")
@@ -69,7 +74,7 @@ def _goal(plan: Plan) -> Goal | None:
     return ("eval_score", "max") if evaluation.scorer or plan.recipe.method == "grpo" else ("eval_loss", "min")
 
 
-def _work(plan: Plan, job: Job, rendezvous: Rendezvous | None, progress: Progress) -> Json:
+def _work(plan: Plan, job: Job, resume_at_once: bool, rendezvous: Rendezvous | None, progress: Progress) -> Json:
     from sealrun.training.machine import deterministic
     from sealrun.training.workers import joined
 
@@ -80,4 +85,8 @@ def _work(plan: Plan, job: Job, rendezvous: Rendezvous | None, progress: Progres
 
             return Training(plan, team, choices, notify)
 
-        return drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)
+        result = drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)
+        if resume_at_once and result.get("reason") == "requested":
+            gc.collect()  # or the first model would count towards the peak memory
+            result = drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)
+        return result

@@ -25,7 +25,7 @@ class Inputs:
 
 def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
     """A Hub dataset that `earlier` holds stays at the commit which was pinned there."""
-    method, commits = method_of(recipe), _commits(earlier)
+    method, commits = method_of(recipe, earlier), _commits(earlier)
 
     def pinned(source: Source) -> Source:
         if isinstance(source, HubDataset) and (source.hub, source.revision) in commits:

@@ -17,10 +17,15 @@ from sealrun.scoring.scorers import code_hash
 from sealrun.storage import Json, hash_value, timestamp
 
 
-def make_plan(recipe: Recipe, *, path: Path | None = None, workers: int | None = None) -> Plan:
-    """`path` is the recipe's own file, and `workers` the count that the command line asks for."""
-    earlier = _existing_plan(Path(recipe.output_dir))
-    method = method_of(recipe)
+def make_plan(
+    recipe: Recipe, *, path: Path | None = None, workers: int | None = None, earlier: Plan | None = None
+) -> Plan:
+    """`path` is the recipe's own file, and `workers` the count that the command line asks for.
+
+    The Hub commits of `earlier` stay. By default it is the plan of the run in output_dir.
+    """
+    earlier = earlier or _existing_plan(Path(recipe.output_dir))
+    method = method_of(recipe, earlier)
     batch = _global_batch(recipe, earlier, workers)
     rows_per_update = method.rows_per_update(batch)
     same_model = earlier and earlier.recipe.model.revision == recipe.model.revision

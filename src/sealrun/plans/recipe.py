@@ -208,7 +208,7 @@ class Recipe(Section):
         for key in ("max_steps", "num_train_epochs", "max_tokens"):
             if getattr(self.training, key) is not None:
                 raise ValueError(f"training.{key} has no meaning in a ladder. Give each stage epochs or max_steps.")
-        if self.evaluation and self.evaluation.split:
+        if self.evaluation and self.evaluation.split and len(self.stages) > 1:
             raise ValueError("evaluation.split has no one dataset to split in a ladder. Give evaluation.dataset.")
         return self
 

@@ -12,6 +12,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Timing:
+    """The seconds that the parts of an update took."""
+
+    passes: float
+    rule: float
+    evaluation: float
+
+
+@dataclass(frozen=True)
 class Update:
     """What one update leaves behind. It is the same on every worker."""
 
@@ -21,6 +30,8 @@ class Update:
     tokens: int = 0
     evaluation: dict[str, float] = field(default_factory=dict)
     """The dev metrics, if this update was evaluated."""
+    timing: Timing | None = field(default=None, compare=False)
+    """Unlike the rest, this worker's own."""
 
 
 class Stepper(Protocol):

@@ -12,6 +12,7 @@ RESULT = "result.json"
 SEAL = "seal.json"
 EVENTS = "events.jsonl"
 METRICS = "metrics.jsonl"
+TIMINGS = "timings.json"
 CHECKPOINTS = "checkpoints"
 SEALS = "seals"
 MODEL = "model"
@@ -22,7 +23,7 @@ FAILURES = ".failures"
 
 NOT_CONTENT = {LOCK, FAILURES, QUARANTINE, SLURM, "lost+found", ".DS_Store"}
 """A folder that holds only these is empty, as far as starting a run goes."""
-UNSEALED = NOT_CONTENT | {"trackers", "report", "report.html", "evaluations"}
+UNSEALED = NOT_CONTENT | {"trackers", "report", "report.html", "evaluations", TIMINGS}
 """What Sealrun's own commands put beside a run. No seal covers it, and it is not extra."""
 
 

@@ -1,6 +1,7 @@
 """The one training loop: an objective's gradient, then an update rule's step."""
 
 import math
+import time
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -9,7 +10,7 @@ import torch
 from sealrun.errors import InputError
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.plans.plan import Plan
-from sealrun.runs.interfaces import Notify, Update
+from sealrun.runs.interfaces import Notify, Timing, Update
 from sealrun.storage import Json, derive_seed, read_json, write_json
 from sealrun.training.machine import hardware, keep_freed_memory
 from sealrun.training.objectives.base import Objective, Outcome, Setting
@@ -55,7 +56,9 @@ class Training:
         rows = [row_at(place, plan.stages[stage].rows, seed, stage) for place in places]
         torch.manual_seed(derive_seed(seed, "dropout", step, self.workers.rank))
         self.objective.module.train()
+        self._began = time.monotonic()
         outcome = self.objective.backward(step, stage, rows)
+        self._passed = time.monotonic()
         if not math.isfinite(outcome.loss):
             raise diverged(step, "loss")
         return outcome
@@ -63,8 +66,9 @@ class Training:
     def report(self, step: int, outcome: Outcome, applied: Json) -> Update:
         """Evaluates the new weights if that is due, and gives the update's lines."""
         plan, factor = self.plan, rate_factor(self.plan, step)
-        self.step = step
+        self.step, stepped = step, time.monotonic()
         evaluation = self._evaluate(step) if self._is_evaluated(step) else {}
+        timing = Timing(self._passed - self._began, stepped - self._passed, time.monotonic() - stepped)
 
         lines: list[Json] = []
         where = {"step": step, "stage": plan.stages[locate(plan, step)[0]].name}
@@ -73,7 +77,7 @@ class Training:
             lines.append(where | measured | outcome.metrics)
         if evaluation:
             lines.append(where | evaluation)
-        return Update({"metrics.jsonl": lines, **outcome.logs}, outcome.loss, outcome.tokens, evaluation)
+        return Update({"metrics.jsonl": lines, **outcome.logs}, outcome.loss, outcome.tokens, evaluation, timing)
 
     def save(self, folder: Path) -> None:
         self.rule.save(folder)

@@ -10,13 +10,14 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.settings import Source
 from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
+from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import Recipe, Stage
 from sealrun.storage import Json
 
 
 class Method(ABC):
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
+        self.recipe, self.earlier = recipe, earlier
 
     @abstractmethod
     def open(self, source: Source) -> Dataset[Any]:
