@@ -22,7 +22,10 @@ class Section(BaseModel):
 def beside_document(value: str, info: ValidationInfo) -> str:
     """Makes a path absolute, from the folder of the file that names it (context key "base")."""
     context: dict[str, Any] = info.context or {}
-    return str((Path(context.get("base", ".")) / Path(value).expanduser()).resolve())
+    try:
+        return str((Path(context.get("base", ".")) / Path(value).expanduser()).resolve())
+    except (OSError, RuntimeError) as error:  # an unknown ~user, or a loop of links
+        raise ValueError(f"the path cannot be followed ({error}). Correct it.") from error
 
 
 def _code_beside_document(value: str, info: ValidationInfo) -> str:

@@ -123,7 +123,10 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
     return ModelPin(
         weights=base,
         adapter=named,
-        adapter_settings=hash_value({key: config.get(key) for key in ("r", "lora_alpha", "use_rslora")}),
+        adapter_settings=hash_value(
+            {key: config.get(key) for key in ("r", "lora_alpha", "use_rslora")}
+            | {key: config[key] for key in ("alpha_pattern", "rank_pattern", "use_dora") if config.get(key)}
+        ),
         tokenizer=tokenizer or _tokenizer_of(named if "tokenizer_config.json" in named.files else base),
         origin=origin,
     )
@@ -172,11 +175,22 @@ def _tokenizer_of(pin: Pin) -> Pin:
 
 def _require_weights(pin: Pin) -> None:
     if pin.commit:
+        _refuse_hub_adapter(pin.name, pin.commit)
         return
     if "config.json" not in pin.files:
         raise InputError(f"model: {pin.name} has no config.json. Give the folder that save_pretrained wrote.")
     if not any(name.endswith(".safetensors") for name in pin.files):
         raise InputError(f"model: {pin.name} has no .safetensors weights. Save the model again with save_pretrained.")
+
+
+def _refuse_hub_adapter(name: str, commit: str) -> None:
+    """transformers would load one by fetching its base, which nothing pins."""
+    try:
+        files = hub.list_files(name, commit, kind="model", allow_download=False)
+    except InputError:
+        return  # nothing is known of it yet, and planning needs no network for a commit
+    if _ADAPTER_CONFIG in files and "config.json" not in files:
+        raise InputError(f"model: {name} is an adapter. Fetch it with `hf download --local-dir`, and name that folder.")
 
 
 def _stamps(folder: Path, patterns: list[str]) -> dict[str, tuple[int, int]]:

@@ -9,7 +9,7 @@ from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.plans.pins import ModelPin, moved
 from sealrun.plans.recipe import Recipe
-from sealrun.settings import Section
+from sealrun.settings import Count, Section
 from sealrun.storage import Json, hash_value, read_json, write_json
 
 FORMAT = 1
@@ -39,7 +39,7 @@ class Plan(Section):
     """Exactly what the id is the hash of."""
     rows: int
     total_updates: int
-    global_batch_size: int
+    global_batch_size: Count
     rows_per_update: int
     """The global batch, except in GRPO, where a row makes several completions."""
     stages: list[StagePlan]
@@ -141,6 +141,7 @@ def read_plan(path: Path) -> Plan:
         plan.rows_per_update * per_row == plan.global_batch_size
         and updates == [stage.updates for stage in plan.stages]
         and sum(updates) == plan.total_updates
+        and sum(stage.rows for stage in plan.stages) == plan.rows
     )
     if changes or not totals_hold or hash_value(plan.definition) != plan.plan_id:
         raise InputError(

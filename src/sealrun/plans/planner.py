@@ -91,8 +91,16 @@ def _global_batch(recipe: Recipe, earlier: Plan | None, workers: int | None) -> 
         return recipe.training.global_batch_size or 1
     if earlier and per_worker(earlier.recipe) == share:
         return earlier.global_batch_size
-    launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    return share * (workers or (recipe.slurm.workers if recipe.slurm else launched))
+    return share * (workers or (recipe.slurm.workers if recipe.slurm else _launched_workers()))
+
+
+def _launched_workers() -> int:
+    for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        if count := os.environ.get(name, "").strip():
+            if not count.isdecimal() or int(count) < 1:
+                raise InputError(f'{name} is "{count}", which is no count of workers. Correct it, or unset it.')
+            return int(count)
+    return 1
 
 
 def _code_hashes(recipe: Recipe) -> dict[str, str]:
@@ -122,8 +130,8 @@ def _keep_inputs_outside(
     recipe: Recipe, path: Path | None, model: ModelPin, code: dict[str, str], inputs: Inputs
 ) -> None:
     folder = Path(recipe.output_dir)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"output_dir {folder} is a file. Name a folder for the run.")
+    if file := next((path for path in [folder, *folder.parents] if path.is_file()), None):
+        raise InputError(f"output_dir cannot be {folder}, since {file} is a file. Name a folder for the run.")
     paths = [file for rows in inputs.all for file in rows.files]
     paths += [pin.name for pin in model.pins if not pin.commit] + [name.rpartition(":")[0] for name in code]
     for held in map(Path, paths + ([str(path)] if path else [])):

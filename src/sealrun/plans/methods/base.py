@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.scan import Problems
 from sealrun.data.settings import Source
 from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
@@ -62,9 +63,8 @@ class Method(ABC):
 
 def check_rows(rows: Dataset[Any], problem: Callable[[Any], str | None]) -> None:
     """Refuses the rows that have a problem: the first 20 by their place, and a count of the rest."""
-    problems = (f"{row.place}: {found}" for row in rows if (found := problem(row)))
-    first = [line for _, line in zip(range(20), problems, strict=False)]
-    if rest := sum(1 for _ in problems):
-        first.append(f"{rest:,} more rows have problems too.")
-    if first:
-        raise InputError("\n".join(first))
+    problems = Problems()
+    for row in rows:
+        if found := problem(row):
+            problems.add(row.place, found)
+    problems.refuse()
