@@ -9,6 +9,7 @@ for name in (
     "sealrun.training.sharding",
     "sealrun.training.objectives.sft",
     "sealrun.training.objectives.grpo",
+    "sealrun.training.objectives.pretrain",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 ):

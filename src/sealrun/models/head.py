@@ -25,19 +25,23 @@ class Head:
         return logits if self.scale == temperature else logits * (self.scale / temperature)
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """[tokens, width] and [tokens] give [tokens]."""
-        size = max(_LOGITS_PER_CHUNK // len(self.layer.weight), 128)
-        chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
+        """[tokens, width] and [tokens] give [tokens]. Where the layer's weight has a leading axis, so have they."""
+        size = max(_LOGITS_PER_CHUNK // self.layer.weight.shape[:-1].numel(), 128)
+        chunks = list(zip(hidden.split(size, -2), targets.split(size, -1), strict=True))
         is_plain = type(self.layer) is nn.Linear and not self.cap
         if is_plain and hidden.requires_grad and not self.layer.weight.requires_grad:
             return torch.cat([_FrozenHead.apply(*chunk, self, temperature) for chunk in chunks])
         *early, last = chunks
         # The backward pass starts with the last chunk, so keeping that one's logits adds nothing to the peak.
         parts = [checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in early]
-        return torch.cat([*parts, self._logprobs(*last, temperature)])
+        return torch.cat([*parts, self._logprobs(*last, temperature)], -1)
 
     def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return -nn.functional.cross_entropy(self.logits(hidden, temperature), targets, reduction="none")
+        return target_logprobs(self.logits(hidden, temperature), targets)
+
+
+def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+    return -nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view_as(targets)
 
 
 class _FrozenHead(torch.autograd.Function):

@@ -53,8 +53,7 @@ class Renderer:
     @property
     def sha256(self) -> str:
         """Of all that decides a row's tokens."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
+        rules = tokenizer_rules(self.tokenizer)
         return hash_value([rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.stop_ids])
 
     def prompt(self, row: Row) -> list[int]:
@@ -170,6 +169,12 @@ def _naming(row: Row) -> Iterator[None]:
         yield
     except TemplateRefusal as refusal:
         raise InputError(f"{row.place or 'the row'}: {refusal}") from refusal
+
+
+def tokenizer_rules(tokenizer: Any) -> Any:
+    """JSON that decides how the tokenizer cuts a text."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
 
 
 def load_tokenizer(pin: ModelPin | Pin) -> Any:

@@ -1,29 +1,23 @@
 """A dataset's tokens, made once, kept on disk by content, and read through a memory map."""
 
-import os
-import shutil
-import time
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.models.rendering import Renderer
 from sealrun.models.sequences import Sequence
-from sealrun.plans.environment import current_environment
-from sealrun.storage import Json, cache_folder, hash_file, hash_value, read_json, staged, write_json
+from sealrun.plans.cache import cached
+from sealrun.storage import Json
 
-FORMAT = 1
 _ARRAYS = {"tokens": np.int32, "ends": np.int64, "lengths": np.int64}
 """A row in `tokens` is, for each sequence: its two lengths, its ids, its trained indexes."""
 _SHOWN_ROWS = 20
-_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 class TokenizedRows:
@@ -109,41 +103,13 @@ def _apply_policy(
 def _cached(
     rows: Dataset[Row], renderer: Renderer, kind: str, convert: Callable[[Row], list[Sequence]], limit: int | None
 ) -> TokenizedRows:
-    key = hash_value([FORMAT, kind, rows.sha256, renderer.sha256, current_environment()])
-    folder = cache_folder("tokens") / key
-    with FileLock(folder.with_suffix(".lock")):  # one worker writes, and the others wait for it
-        if (index := _whole_index(folder)) is None:
-            _make_room(folder)
-            with staged(folder) as partial:
-                index = _write(partial, rows, renderer, convert)
-        with suppress(OSError):
-            os.utime(folder)
-        renderer.row_notes += [note for note in index["notes"] if note not in renderer.row_notes]
+    write = partial(_write, rows=rows, renderer=renderer, convert=convert)
+    with cached("tokens", [kind, rows.sha256, renderer.sha256], write) as (folder, index):
+        renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
         return TokenizedRows(folder, limit)
 
 
-def _make_room(folder: Path) -> None:
-    """Removes a damaged or half-built `folder`, and the tokens that have long been out of use."""
-    for path in folder.parent.iterdir():
-        with suppress(OSError):
-            if path.is_dir() and (folder.name in path.name or path.stat().st_mtime < time.time() - _UNUSED_SECONDS):
-                shutil.rmtree(path)
-
-
-def _whole_index(folder: Path) -> Json | None:
-    try:
-        index = read_json(folder / "index.json", newest_format=FORMAT)
-        return index if index == _index(folder, index["notes"]) else None
-    except (InputError, OSError, KeyError):
-        return None
-
-
-def _index(folder: Path, notes: list[str]) -> Json:
-    return {"format": FORMAT, "notes": notes, "sha256": hash_value([notes, *(hash_file(folder / n) for n in _ARRAYS)])}
-
-
 def _write(folder: Path, rows: Dataset[Row], renderer: Renderer, convert: Callable[[Row], list[Sequence]]) -> Json:
-    folder.mkdir()
     ends, lengths = array("q"), array("q")
     problems: list[str] = []
     refused = written = 0
@@ -166,6 +132,4 @@ def _write(folder: Path, rows: Dataset[Row], renderer: Renderer, convert: Callab
         raise InputError("\n".join(problems + more))
     (folder / "ends").write_bytes(ends)
     (folder / "lengths").write_bytes(lengths)
-    index = _index(folder, renderer.row_notes)
-    write_json(folder / "index.json", index)
-    return index
+    return {"notes": renderer.row_notes}

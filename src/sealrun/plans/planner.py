@@ -37,7 +37,7 @@ def make_plan(
     stages: list[StagePlan] = []
     notes = [note for rows in inputs.all for note in rows.notes]
     for stage, rows in zip(recipe.ladder, inputs.stages, strict=True):
-        presentations = method.presentations(stage, rows, rows_per_update)
+        presentations = method.presentations(stage, rows, rows_per_update, model)
         notes += method.notes(stage, rows, presentations)
         stages.append(
             StagePlan(

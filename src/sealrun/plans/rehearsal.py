@@ -48,7 +48,8 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
     for stage in recipe["stages"]:
         stage.update(epochs=None, max_steps=_UPDATES[kind])
         if kind == "smoke":
-            sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch)
+            # However short the documents of pretraining are, they must fill one window.
+            sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch, production.details.get("tokens_per_row", 0))
             stage["max_rows"] = min(stage["max_rows"] or sample, sample)
     recipe["training"].update(
         max_steps=None,

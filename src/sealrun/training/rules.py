@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from sealrun.plans.recipe import Recipe
@@ -20,10 +20,10 @@ from sealrun.training.workers import Workers
 class SynchronousAdamW:
     """All workers take the same AdamW step, along the sum of their gradients."""
 
-    def __init__(self, module: nn.Module, recipe: Recipe, workers: Workers) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], recipe: Recipe, workers: Workers) -> None:
         self.training, self.workers = recipe.training, workers
         self.sent_as = getattr(torch, recipe.runtime.gradient_dtype)
-        self.parameters = {name: value for name, value in module.named_parameters() if value.requires_grad}
+        self.parameters = {name: value for name, value in parameters.items() if value.requires_grad}
         self.groups = parameter_groups(self.parameters, recipe.training)
         self.first = {name: torch.zeros_like(value) for name, value in self.parameters.items()}
         self.second = {name: torch.zeros_like(value) for name, value in self.parameters.items()}
@@ -39,10 +39,13 @@ class SynchronousAdamW:
         norm = self._combine_gradients()
         if not math.isfinite(norm):
             raise diverged(step, "gradient")
-        if (limit := self.training.max_grad_norm) and norm + 1e-6 > limit:
-            torch._foreach_mul_(self.gradients(), limit / (norm + 1e-6))
+        self.clip(self.gradients(), norm)
         self.descend(step, factor)
         return {"grad_norm": norm}
+
+    def clip(self, gradients: list[Tensor], norm: float) -> None:
+        if (limit := self.training.max_grad_norm) and norm + 1e-6 > limit:
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
 
     def descend(self, step: int, factor: float) -> None:
         for group in self.groups:
@@ -78,7 +81,7 @@ class SynchronousAdamW:
             torch._foreach_mul_(self.gradients(), self.workers.size)  # FSDP has taken their mean
         else:
             self.workers.sum_(self._flat, self.sent_as)
-        squares = torch.stack(torch._foreach_norm(self.gradients())).double().square().sum().item()
+        squares = squared_norm(self.gradients())
         return math.sqrt(sum(self.workers.gather(squares)) if self.sharded else squares)
 
     def _adamw(self, names: list[str], step: int, rate: float, decay: float) -> None:
@@ -99,6 +102,10 @@ class SynchronousAdamW:
             eps=self.training.adam_epsilon,
             maximize=False,
         )
+
+
+def squared_norm(tensors: list[Tensor]) -> float:
+    return torch.stack(torch._foreach_norm(tensors)).double().square().sum().item()
 
 
 def diverged(step: int, what: str) -> Diverged:

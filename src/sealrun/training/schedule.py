@@ -1,4 +1,4 @@
-"""The one learning-rate schedule, over all stages."""
+"""The one learning-rate schedule over all stages, and which updates are logged and evaluated."""
 
 import math
 
@@ -19,3 +19,13 @@ def rate_factor(plan: Plan, step: int) -> float:
     progress = (done - warmup) / (plan.total_updates - warmup)
     left = 1 - progress if plan.recipe.scheduler == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return training.min_lr_rate + (1 - training.min_lr_rate) * left
+
+
+def is_logged(plan: Plan, step: int) -> bool:
+    return step % plan.recipe.training.logging_steps == 0 or step == plan.total_updates
+
+
+def is_evaluated(plan: Plan, step: int) -> bool:
+    if (settings := plan.recipe.evaluation) is None:
+        return False
+    return step == plan.total_updates or bool(settings.every_steps and step % settings.every_steps == 0)

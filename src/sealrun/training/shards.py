@@ -29,12 +29,12 @@ def whole(tensor: Tensor) -> Tensor:
     return detached.full_tensor() if is_sharded(detached) else detached  # type: ignore[attr-defined]
 
 
-def save_shard(folder: Path, tensors: Mapping[str, Tensor], workers: Workers) -> None:
-    """Tensors that every worker holds whole are dealt out, so that all share the writing."""
+def save_shard(folder: Path, tensors: Mapping[str, Tensor], workers: Workers, *, private: bool = False) -> None:
+    """Tensors that every worker holds whole are dealt out, so that all share the writing. `private` ones are not."""
     own = {
         name: torch.atleast_1d(local(tensor)).contiguous()
         for number, (name, tensor) in enumerate(tensors.items())
-        if is_sharded(tensor) or number % workers.size == workers.rank
+        if private or is_sharded(tensor) or number % workers.size == workers.rank
     }
     save_file(own, folder / f"state-{workers.rank:05}.safetensors")
 

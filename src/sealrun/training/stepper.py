@@ -15,7 +15,7 @@ from sealrun.storage import Json, derive_seed, read_json, write_json
 from sealrun.training.machine import hardware, keep_freed_memory
 from sealrun.training.objectives.base import Objective, Outcome, Setting
 from sealrun.training.rules import diverged
-from sealrun.training.schedule import rate_factor
+from sealrun.training.schedule import is_evaluated, is_logged, rate_factor
 from sealrun.training.weights import InitialWeights
 from sealrun.training.workers import Workers
 
@@ -53,7 +53,7 @@ class Training:
     def backward(self, step: int) -> Outcome:
         plan, seed = self.plan, self.plan.recipe.seed
         stage, places = locate(plan, step)
-        rows = [row_at(place, plan.stages[stage].rows, seed, stage) for place in places]
+        rows = [row_at(place, self.objective.epoch_length(stage), seed, stage) for place in places]
         torch.manual_seed(derive_seed(seed, "dropout", step, self.workers.rank))
         self.objective.module.train()
         self._began = time.monotonic()
@@ -67,12 +67,12 @@ class Training:
         """Evaluates the new weights if that is due, and gives the update's lines."""
         plan, factor = self.plan, rate_factor(self.plan, step)
         self.step, stepped = step, time.monotonic()
-        evaluation = self._evaluate(step) if self._is_evaluated(step) else {}
+        evaluation = self._evaluate(step) if is_evaluated(plan, step) else {}
         timing = Timing(self._passed - self._began, stepped - self._passed, time.monotonic() - stepped)
 
         lines: list[Json] = []
         where = {"step": step, "stage": plan.stages[locate(plan, step)[0]].name}
-        if step % plan.recipe.training.logging_steps == 0 or step == plan.total_updates:
+        if is_logged(plan, step):
             measured = {"loss": outcome.loss, **applied, **self._rates(factor), "tokens": outcome.tokens}
             lines.append(where | measured | outcome.metrics)
         if evaluation:
@@ -107,11 +107,6 @@ class Training:
         rates = {group.name: group.peak_rate * factor for group in self.rule.groups}
         first = {"learning_rate": next(iter(rates.values()))}
         return first | {"learning_rates": rates} if self.plan.recipe.training.parameter_groups else first
-
-    def _is_evaluated(self, step: int) -> bool:
-        if (settings := self.plan.recipe.evaluation) is None:
-            return False
-        return step == self.plan.total_updates or bool(settings.every_steps and step % settings.every_steps == 0)
 
     def _evaluate(self, step: int) -> dict[str, float]:
         self.objective.module.eval()

@@ -57,6 +57,14 @@ class Workers:
                 distributed.all_reduce(message)
             part.copy_(message)
 
+    def exchange(self, sent: list[tuple[Tensor, int]], received: list[tuple[Tensor, int]]) -> None:
+        """Each tensor goes to, or is filled by, the rank beside it. Two ranks list what they share in one order."""
+        messages = [distributed.P2POp(distributed.isend, tensor, rank) for tensor, rank in sent]
+        messages += [distributed.P2POp(distributed.irecv, tensor, rank) for tensor, rank in received]
+        with self._talking():
+            for transfer in distributed.batch_isend_irecv(messages) if messages else []:
+                transfer.wait()
+
     @contextmanager
     def _talking(self) -> Iterator[None]:
         try:

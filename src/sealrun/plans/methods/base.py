@@ -35,7 +35,7 @@ class Method(ABC):
     def rows_per_update(self, global_batch_size: int) -> int:
         return global_batch_size
 
-    def presentations(self, stage: Stage, rows: Dataset[Any], rows_per_update: int) -> int:
+    def presentations(self, stage: Stage, rows: Dataset[Any], rows_per_update: int, model: ModelPin) -> int:
         """How many rows the stage shows: its epochs (1 by default), or its cap on updates if that is less."""
         limits = [stage.max_steps * rows_per_update] if stage.max_steps else []
         if stage.epochs or not limits:

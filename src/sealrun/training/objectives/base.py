@@ -61,8 +61,12 @@ class Objective(ABC):
     def export(self, folder: Path, weights: Mapping[str, Tensor], weights_sha256: str) -> None:
         """Rank 0 writes the model."""
 
+    def epoch_length(self, stage: int) -> int:
+        """How many rows a stage draws from."""
+        return self.plan.stages[stage].rows
+
     def update_rule(self) -> SynchronousAdamW:
-        return SynchronousAdamW(self.module, self.recipe, self.workers)
+        return SynchronousAdamW(dict(self.module.named_parameters()), self.recipe, self.workers)
 
     def summary(self) -> Json:
         """What it adds to result.json."""

@@ -22,6 +22,7 @@ class LanguageObjective(Objective):
 
     tokenizer: Any
     stop_ids: list[int]
+    network_kind = Network
 
     def max_length(self) -> int | None:
         context, wanted = context_length(load_config(self.plan.model)), self.recipe.training.max_length
@@ -61,7 +62,7 @@ class LanguageObjective(Objective):
     def network_of(self, model: Any) -> Network:
         runtime = self.recipe.runtime
         limits = {"max_tokens": runtime.max_tokens_per_pass, "max_examples": runtime.max_examples_per_pass}
-        return Network(model, path=self.choices.get("path"), bf16=self.recipe.training.bf16, **limits)
+        return self.network_kind(model, path=self.choices.get("path"), bf16=self.recipe.training.bf16, **limits)
 
     def descend_on(self, sequences: list[Sequence]) -> tuple[float, int, int]:
         """Takes this worker's sequences. Returns the whole update's mean token loss, tokens and targets."""

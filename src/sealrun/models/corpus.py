@@ -1,0 +1,58 @@
+"""The tokens of a pretraining plan, for `train` and `inspect`. No weights are loaded."""
+
+from transformers import AutoConfig
+
+from sealrun.errors import InputError, near_miss
+from sealrun.models.loading import load_config
+from sealrun.models.rendering import load_tokenizer
+from sealrun.models.token_stream import TokenStream
+from sealrun.plans.inputs import Inputs
+from sealrun.plans.pins import ModelPin
+from sealrun.plans.plan import Plan
+from sealrun.storage import Json
+
+
+class Corpus:
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        _refuse_unknown_keys(plan.model)
+        self.plan, self.tokenizer = plan, load_tokenizer(plan.model)
+        length = plan.details["tokens_per_row"]
+        self.stages = [TokenStream(rows, self.tokenizer, length) for rows in inputs.stages]
+        self.held_out = None if inputs.evaluation is None else TokenStream(inputs.evaluation, self.tokenizer, length)
+        for stage, stream in zip(plan.stages, self.stages, strict=True):
+            if not len(stream):
+                raise InputError(
+                    f"The text of {stage.name} has {stream.tokens:,} tokens, and one window takes {length:,}.\n"
+                    "Add text, or lower training.max_length."
+                )
+        if self.held_out is not None and not self.held_out.tokens:
+            raise InputError("The held-out rows are all blank. Add text to them, or hold out more.")
+
+    def describe(self) -> list[Json]:
+        """Of each stage: its tokens, their hash, and how many times the run goes through them."""
+        return [
+            {
+                "stage": stage.name,
+                "tokens": stream.tokens,
+                "sha256": stream.sha256,
+                "epochs": stage.presentations / len(stream),
+            }
+            for stage, stream in zip(self.plan.stages, self.stages, strict=True)
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{part['stage']} has {part['tokens']:,} tokens, and the run makes {part['epochs']:.3g} epochs of them."
+            for part in self.describe()
+        ]
+
+
+def _refuse_unknown_keys(model: ModelPin) -> None:
+    """transformers keeps a misspelt key, and builds the default size: for a Llama, seven billion parameters."""
+    if model.config is None:
+        return
+    kept, usual = vars(load_config(model)), AutoConfig.for_model(model.config["model_type"])
+    for key in model.config:
+        if key in kept and not hasattr(usual, key):
+            raise InputError(f"model.config: {usual.model_type} has no key {key}. {near_miss(key, usual.to_dict())}")

@@ -1,0 +1,58 @@
+"""A corpus as one long row of tokens, made once and read in windows through a memory map."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sealrun.data.dataset import Dataset
+from sealrun.data.text import Passage, pieces
+from sealrun.errors import InputError
+from sealrun.models.rendering import tokenizer_rules
+from sealrun.plans.cache import cached
+from sealrun.storage import Json
+
+
+class TokenStream:
+    """EOS, then each document and its EOS. Neighbouring windows share a token, so each is a target exactly once."""
+
+    def __init__(self, rows: Dataset[Passage], tokenizer: Any, length: int) -> None:
+        if tokenizer.eos_token_id is None:
+            raise InputError(
+                "model: the tokenizer has no EOS token to join documents with. Set eos_token in tokenizer_config.json."
+            )
+        identity = ["stream", rows.sha256, tokenizer_rules(tokenizer), tokenizer.eos_token_id]
+        with cached("tokens", identity, partial(_write, rows=rows, tokenizer=tokenizer)) as (folder, index):
+            self._ids = np.memmap(folder / "tokens", index["facts"]["type"], "r")
+        self.sha256: str = index["sha256"]
+        self.length = length
+        self.tokens = len(self._ids) - 1
+
+    def __len__(self) -> int:
+        """The count of whole windows."""
+        return self.tokens // self.length
+
+    def windows(self, numbers: Sequence[int]) -> np.ndarray:
+        """[windows, length + 1]: each window's inputs are all but its last token, and its targets all but its first."""
+        starts = np.array(numbers, dtype=np.int64) * self.length
+        return np.asarray(self._ids[starts[:, None] + np.arange(self.length + 1)], dtype=np.int64)
+
+    def tail(self) -> np.ndarray:
+        """The short window behind the whole ones, as a batch of one or of none."""
+        ids = np.asarray(self._ids[len(self) * self.length :], dtype=np.int64)
+        return ids[None][: len(ids) - 1]
+
+
+def _write(folder: Path, rows: Dataset[Passage], tokenizer: Any) -> Json:
+    kind = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
+    ending = [tokenizer.eos_token_id]
+    options = {"add_special_tokens": False, "split_special_tokens": False, "return_attention_mask": False}
+    with (folder / "tokens").open("wb") as file:
+        file.write(np.array(ending, kind).data)
+        for batch in pieces(rows):
+            encoded = tokenizer([piece.text for piece in batch], verbose=False, **options)["input_ids"]
+            for piece, ids in zip(batch, encoded, strict=True):
+                file.write(np.array(ids + ending * piece.ends_document, kind).data)
+    return {"type": kind}

@@ -1,0 +1,134 @@
+"""Several decentralized workers on one device: each trained tensor has a leading worker axis."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sealrun.models.token_stream import TokenStream
+from sealrun.models.windows import WindowNetwork
+
+
+class Pack:
+    """The network lends its code to the workers. Its own weights are left for their mean."""
+
+    def __init__(self, network: WindowNetwork, size: int) -> None:
+        self.network, self.size = network, size
+        self.own = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        self.weights = {name: _stacked([value] * size) for name, value in self.own.items()}
+        names = {id(value): name for name, value in self.own.items()}
+        # A tied weight has one name and several places.
+        self._places = [
+            (module, attribute, names[id(value)])
+            for module in network.modules()
+            for attribute, value in module.named_parameters(recurse=False, remove_duplicate=False)
+            if value.requires_grad
+        ]
+        self.batches = size > 1 and self._probe()
+        """Whether several workers can go through this model in one pass."""
+
+    def backward(self, stream: TokenStream, shares: Sequence[Sequence[int]]) -> float:
+        """Adds to each worker's gradient that of the mean loss over its windows, and returns the sum of those losses.
+
+        Workers share a pass if their windows fit in it. Where one fills a pass alone, batching has nothing to add.
+        """
+        count, network = len(shares[0]), self.network
+        together = max(1, network.windows_per_pass(stream.length) // count) if self.batches else 1
+        losses = []
+        for first in range(0, self.size, together):
+            group = shares[first : first + together]
+            if len(group) == 1:
+                lent, passes = self._lend(first), map(stream.windows, network.cut(group[0], stream.length))
+            else:
+                windows = stream.windows([window for share in group for window in share])
+                lent, passes = (
+                    self._lend(slice(first, first + together)),
+                    iter([windows.reshape(len(group), count, -1)]),
+                )
+            with self._using(lent, len(group)):
+                for windows in passes:
+                    loss = network.summed_loss(windows) / (count * stream.length)
+                    loss.backward()
+                    losses.append(loss.detach())
+        return torch.stack(losses).double().sum().item()
+
+    def _lend(self, workers: int | slice) -> dict[str, Tensor]:
+        """Views of some workers' weights, whose gradients add up in place."""
+        lent = {}
+        for name, stacked in self.weights.items():
+            assert stacked.grad is not None
+            lent[name] = stacked.detach()[workers].requires_grad_()
+            lent[name].grad = stacked.grad[workers]
+        return lent
+
+    @contextmanager
+    def _using(self, weights: Mapping[str, Tensor], workers: int) -> Iterator[None]:
+        """With several workers, the batch is theirs in equal parts, and only layers with weights tell them apart."""
+        layers = {module for module, _, _ in self._places} if workers > 1 else set()
+        for layer in layers:
+            layer.forward = partial(_linear if type(layer) is nn.Linear else _any_layer, layer, workers)
+        self._put(weights)
+        try:
+            yield
+        finally:
+            self._put(self.own)
+            for layer in layers:
+                del layer.forward
+
+    def _put(self, weights: Mapping[str, Any]) -> None:
+        for module, attribute, name in self._places:
+            module._parameters[attribute] = weights[name]
+
+    @torch.no_grad()
+    def _probe(self) -> bool:
+        """A model may read a layer's weights without calling the layer, as LoRA and mixtures of experts do."""
+        if len(self.own) < len(list(self.network.parameters())):
+            return False
+        network, random = self.network, torch.Generator().manual_seed(0)
+        windows = torch.randint(3, 16, (2, 3, 6), generator=random).to(network.device)
+        pair = {
+            name: torch.stack([value, value + 0.02 * torch.randn(value.shape, generator=random).to(value)])
+            for name, value in self.own.items()
+        }
+        bf16, network.bf16 = network.bf16, False
+        try:
+            expected = []
+            for worker in range(2):
+                with self._using({name: value[worker] for name, value in pair.items()}, 1):
+                    expected.append(network(windows[worker]))
+            with self._using(pair, 2):
+                return bool(torch.allclose(network(windows), torch.stack(expected), rtol=1e-4, atol=1e-4))
+        except Exception:  # an architecture can reject the extra axis in any way, and taking turns still serves
+            return False
+        finally:
+            network.bf16 = bf16
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor.detach() for tensor in tensors]).requires_grad_()
+
+
+def _linear(layer: Any, workers: int, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(workers, -1, inputs.shape[-1])  # [workers, tokens, width]
+    if layer.bias is None:
+        outputs = torch.bmm(rows, layer.weight.mT)
+    else:
+        outputs = torch.baddbmm(layer.bias[:, None], rows, layer.weight.mT)
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
+def _any_layer(layer: Any, workers: int, inputs: Tensor) -> Tensor:
+    stacked = {name: value for name, value in layer._parameters.items() if value is not None}
+
+    def one_worker(weights: dict[str, Tensor], share: Tensor) -> Any:
+        layer._parameters.update(weights)
+        return type(layer).forward(layer, share)
+
+    try:
+        outputs: Tensor = torch.vmap(one_worker)(stacked, inputs.unflatten(0, (workers, -1)))
+    finally:
+        layer._parameters.update(stacked)
+    return outputs.flatten(0, 1)
