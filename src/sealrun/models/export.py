@@ -103,7 +103,7 @@ def write_export(pin: ModelPin, plan: Plan, folder: Path, *, merge: bool, destin
             config = read_json(folder / CONFIG_FILE) | {"base_model_name_or_path": pin.weights.name}
         write_json(folder / CONFIG_FILE, config)
     write_json(folder / ORIGIN_FILE, origin)
-    return check_reloaded(folder, origin["fingerprint"])
+    return check_reloaded(folder, pin.origin["fingerprint"])
 
 
 def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> float:

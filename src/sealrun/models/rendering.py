@@ -204,7 +204,7 @@ def load_renderer(model: ModelPin, *, template_kwargs: Json, plain_text: bool, u
         template_kwargs=template_kwargs,
         plain_text=plain_text,
         uses_tools=uses_tools,
-        other_stop_ids=stops if isinstance(stops, list) else [stops] * (stops is not None),
+        other_stop_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
     )
 
 

@@ -136,8 +136,8 @@ def _own(tokenizer: Any, uses_tools: bool) -> str:
 
 def _plain(tokenizer: Any) -> str:
     tokenizer.response_template = None
-    opens = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] != tokenizer.encode("a", add_special_tokens=False)[:1]
-    return "{{- bos_token }}" * opens + _part("plain_text")
+    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return ("{{- bos_token }}" if adds_bos else "") + _part("plain_text")
 
 
 def _part(name: str) -> str:
