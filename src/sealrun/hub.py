@@ -136,7 +136,8 @@ def _ask(repo: str, revision: str, kind: Kind) -> Json:
     from huggingface_hub import HfApi
 
     with _explained(repo, revision, kind):
-        info = HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS)
+        ask = HfApi().model_info if kind == "model" else HfApi().dataset_info
+        info = ask(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     if not _COMMIT.fullmatch(info.sha or ""):
         raise _Unreachable(f"The Hub named no commit for the {kind} {repo}. Check HF_ENDPOINT, or try again.")
     answer = {"format": _FORMAT, "commit": info.sha, "files": sorted(file.rfilename for file in info.siblings or [])}

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -246,3 +248,11 @@ def test_any_value_in_any_place_gives_a_sound_row_or_a_reason(kind, at, value, s
         assert all(isinstance(message["content"], str) for message in row.messages)
         assert all(place > 0 and row.messages[place]["role"] == "assistant" for place in row.trained)
         assert row.trained or shape is PROMPTS
+
+
+def test_each_shape_in_the_docs_is_read():
+    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
+    blocks = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    records = [json.loads(text) for block in blocks for text in re.split(r"\n(?=\{)", block)]
+    trained = [to_row(record, shape=PROMPTS).trained for record in records]
+    assert trained == [(1,), (1,), (4,), (1, 3), (2, 4), (1,), ()]

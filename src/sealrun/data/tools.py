@@ -65,7 +65,8 @@ def _tool(item: Any, field: str) -> Json:
     schema = function.get("parameters") or {}
     if not isinstance(schema, dict) or not isinstance(schema.get("properties") or {}, dict):
         raise RowError(f'{field}.parameters is no JSON Schema. Write {{"type": "object", "properties": {{...}}}}.')
-    return (item if "type" in item else {"type": "function"} | item) | {"function": function}
+    wrapper: Json = item if "type" in item else {"type": "function"} | item
+    return wrapper | {"function": function}
 
 
 class Toolbox:

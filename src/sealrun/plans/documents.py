@@ -4,12 +4,13 @@ import copy
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import YAMLError
 
 from sealrun.errors import InputError
 from sealrun.plans.faults import explain, show_value
@@ -28,6 +29,7 @@ S = TypeVar("S", bound=BaseModel)
 
 
 def read_document(path: Path, overrides: Overrides | None = None) -> Json:
+    parsers: dict[str, Callable[[str], Any]]
     parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json, ".toml": tomllib.loads}
     if not path.is_file():
         raise InputError(f"{path} is not a file. Check the path.")
@@ -77,7 +79,7 @@ def validate(schema: type[S], document: Json, path: Path) -> S:
         raise InputError("\n".join(f"{path}: {line}" for line in explain(error, schema))) from error
 
 
-def _slot(node: Any, part: str, key: str) -> str | int:
+def _slot(node: Any, part: str, key: str) -> Any:
     if isinstance(node, dict):
         return part
     if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
