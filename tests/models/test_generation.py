@@ -20,7 +20,7 @@ def prompts(shared=12):
 
 def reference(model, prompt, stop_ids, length):
     ids = torch.tensor([prompt])
-    settings = dict(max_new_tokens=length, do_sample=False, eos_token_id=stop_ids, pad_token_id=0)
+    settings = {"max_new_tokens": length, "do_sample": False, "eos_token_id": stop_ids, "pad_token_id": 0}
     return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, len(prompt) :].tolist()
 
 

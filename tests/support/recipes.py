@@ -33,6 +33,19 @@ def write_recipe(folder, name="run", rows=None, **keys):
     return path
 
 
+LETTERS = "sum(c.isalpha() and c.isascii() for c in text) / 6"
+
+
+def grpo_recipe(folder, name="run", reward=LETTERS, **keys):
+    (folder / f"{name}.py").write_text(
+        "def reward(completions, number, completion_ids, **rest):\n"
+        f"    return [{reward} for text, n, ids in zip(completions, number, completion_ids)]\n"
+    )
+    steps = {"global_batch_size": 8, "num_generations": 4, "max_completion_length": 6} | keys.pop("training", {})
+    keys = {"rows": [{"prompt": f"say {n}", "number": n} for n in range(6)], "rewards": [f"{name}.py:reward"]} | keys
+    return write_recipe(folder, name, method="grpo", training=steps, **keys)
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

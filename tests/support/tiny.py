@@ -11,7 +11,13 @@ CHATML = (
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
-_SHAPE = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+_SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 FAMILIES = {
     "llama": dict(_SHAPE, tie_word_embeddings=True),
     "qwen3": dict(_SHAPE, head_dim=8),
@@ -25,16 +31,16 @@ FAMILIES = {
     ),
     "gemma2": dict(_SHAPE, head_dim=8),
     "granite": dict(_SHAPE, logits_scaling=4.0),
-    "gpt2": dict(n_embd=32, n_layer=2, n_head=4, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0),
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "lfm2": dict(_SHAPE, layer_types=["conv", "full_attention"], block_multiple_of=8),
-    "mamba": dict(hidden_size=32, num_hidden_layers=2, state_size=4),
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 
 
 def tiny_config(family="llama", **changes):
     """The keys of a recipe's model.config."""
-    common = dict(vocab_size=VOCABULARY, max_position_embeddings=1024, initializer_range=0.1)
-    ids = dict(bos_token_id=0, eos_token_id=2, pad_token_id=None)
+    common = {"vocab_size": VOCABULARY, "max_position_embeddings": 1024, "initializer_range": 0.1}
+    ids = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
     return {"model_type": family, **common, **ids, **FAMILIES[family], **changes}
 
 
