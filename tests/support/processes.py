@@ -20,7 +20,7 @@ def _run(arguments, environment, cwd, output):
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        os.dup2(os.open(Path(output, name), os.O_WRONLY | os.O_CREAT), descriptor)
+        os.dup2(os.open(Path(output, name), os.O_WRONLY), descriptor)
     sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))
     from sealrun.cli.app import main
 
@@ -32,6 +32,8 @@ class Command:
 
     def __init__(self, *arguments, env=None, cwd=None):
         self._output = tempfile.TemporaryDirectory()
+        for name in ("stdout", "stderr"):
+            Path(self._output.name, name).touch()
         task = [str(argument) for argument in arguments], os.environ | (env or {}), cwd or Path.cwd(), self._output.name
         self._process = _FORKS.Process(target=_run, args=task)
         self._process.start()

@@ -12,7 +12,10 @@ class Rendezvous:
     rank: int
     size: int
     local_rank: int
-    address: str = "env://"
+    host: str = "127.0.0.1"
+    port: int = 0
+    file: str | None = None
+    """Workers that we started meet in a new file, and need no port."""
 
 
 def find_rendezvous() -> Rendezvous | None:
@@ -22,12 +25,15 @@ def find_rendezvous() -> Rendezvous | None:
     if size == 1:
         return None
     if under_torchrun:
-        return Rendezvous(_number("RANK"), size, _number("LOCAL_RANK"))
+        if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+            raise InputError(f"WORLD_SIZE is {size}. Set MASTER_ADDR and MASTER_PORT too, or use --workers instead.")
+        host, port = os.environ["MASTER_ADDR"], _number("MASTER_PORT")
+        return Rendezvous(_number("RANK"), size, _number("LOCAL_RANK"), host, port)
     # Each step and each requeue gets a port of its own, so that no worker meets one from an earlier attempt.
     attempt = _number("SLURM_JOB_ID") * 101 + _number("SLURM_STEP_ID") * 11 + _number("SLURM_RESTART_COUNT")
     host = os.environ.get("MASTER_ADDR") or _first_node()
-    address = f"tcp://{host}:{_number('MASTER_PORT', 20000 + attempt % 10000)}"
-    return Rendezvous(_number("SLURM_PROCID"), size, _number("SLURM_LOCALID"), address)
+    port = _number("MASTER_PORT", 20000 + attempt % 10000)
+    return Rendezvous(_number("SLURM_PROCID"), size, _number("SLURM_LOCALID"), host, port)
 
 
 def _number(name: str, default: int = 0) -> int:

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.rendezvous import Rendezvous
@@ -32,7 +31,7 @@ def on_workers(count: int, work: Work, progress: Progress) -> Json:
         try:
             for rank in range(count):
                 workers.append(_start(count))
-                workers[-1][1].send((work, Rendezvous(rank, count, rank, Path(meeting_place, "store").as_uri())))
+                workers[-1][1].send((work, Rendezvous(rank, count, rank, file=f"{meeting_place}/store")))
             return _watch([process for process, _ in workers], workers[0][1], signals, progress)
         finally:
             for process, line in workers:
@@ -44,8 +43,7 @@ def on_workers(count: int, work: Work, progress: Progress) -> Json:
 def _start(count: int) -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count)), "GLOO_SOCKET_IFNAME": loopback}
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     # The worker inherits the mask, so that a signal waits until it has handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     try:

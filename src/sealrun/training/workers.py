@@ -1,6 +1,8 @@
 """The workers of a run, on torch.distributed: gloo on CPU, NCCL on CUDA."""
 
 import os
+import socket
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,6 +19,7 @@ from sealrun.models.loading import choose_device
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)
 """How long workers wait for one that is tokenising, uploading or exporting. One that dies is noticed at once."""
+_MEETING_PATIENCE = timedelta(minutes=15)
 _NUMBERS_PER_MESSAGE = 2**24
 
 
@@ -88,10 +91,24 @@ def joined(rendezvous: Rendezvous | None, *, use_cpu: bool) -> Iterator[Workers]
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     try:
-        distributed.init_process_group(backend, rendezvous.address, _PATIENCE, rendezvous.size, rendezvous.rank)
-    except (RuntimeError, ValueError) as error:
+        store = _store(rendezvous)
+        distributed.init_process_group(backend, None, _PATIENCE, rendezvous.size, rendezvous.rank, store)
+    except (RuntimeError, OSError) as error:
         raise SealrunError(f"The workers could not meet: {error}\nCheck MASTER_ADDR and MASTER_PORT.") from error
     try:
         yield Workers(device, rendezvous.rank, rendezvous.size)
     finally:
         distributed.destroy_process_group()
+
+
+def _store(rendezvous: Rendezvous) -> distributed.Store:
+    """Workers that meet on loopback are all on this machine, and open no port to any other."""
+    host, port, size = rendezvous.host, rendezvous.port, rendezvous.size
+    if on_loopback := host in {"localhost", "127.0.0.1"}:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if rendezvous.file:
+        return distributed.FileStore(rendezvous.file, size)
+    serves = rendezvous.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = socket.create_server((host, port)).detach() if serves and on_loopback else None
+    store = distributed.TCPStore(host, port, size, serves, _MEETING_PATIENCE, master_listen_fd=listener)
+    return distributed.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
