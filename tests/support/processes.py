@@ -92,7 +92,6 @@ def start_ranks(count, *arguments):
         "WORLD_SIZE": str(count),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
-        "GLOO_SOCKET_IFNAME": "lo",
     }
     return [Command(*arguments, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
 

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -153,10 +154,14 @@ def test_the_launcher_passes_a_pause_on_and_its_run_replays(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_same_command_runs_under_torchrun(tmp_path):
+def test_the_same_command_runs_under_torchrun(tmp_path, monkeypatch):
     training.train(planning.plan(sft_recipe(tmp_path, "alone")))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    # torchrun's own store would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    store = torch.distributed.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=false"]
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     command = [*torchrun, "-m", "sealrun", "train", sft_recipe(tmp_path, "run"), "--json"]
     result = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=300).stdout)
     assert result["execution"]["workers"] == 2
