@@ -1,0 +1,133 @@
+"""On a real two-node Slurm: `eval "$(.ci/slurm-local start DIR)"; export SEALRUN_TEST_SLURM=1`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from support.processes import sealrun
+from support.recipes import sums, write_recipe, write_rows
+from support.steppers import events, source_environment, toy_job, wait_for
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.hosts.slurm import slurm_status, submit
+from sealrun.hosts.slurm_jobs import accounting, call, is_queued
+from sealrun.plans.cluster import SlurmSettings
+from sealrun.runs.status import run_status
+
+pytestmark = pytest.mark.skipif(not os.environ.get("SEALRUN_TEST_SLURM"), reason="no Slurm: see .ci/slurm-local")
+
+SCORER = """
+import os, time
+
+def dawdle(completions, **_):
+    if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
+        time.sleep(2)
+    return [0.0] * len(completions)
+"""
+
+
+@pytest.fixture(autouse=True)
+def jobs(monkeypatch):
+    """Each test has the cluster to itself, and its jobs end with it."""
+    monkeypatch.setenv("PYTHONPATH", source_environment()["PYTHONPATH"])
+    with FileLock(Path(tempfile.gettempdir(), "sealrun-test-slurm.lock")):
+        ids = []
+        yield ids
+        for job_id in filter(is_queued, ids):
+            call("scancel", job_id)
+
+
+def wait_until_gone(job_id):
+    wait_for(lambda: not is_queued(job_id), 400, pause=1)
+
+
+def submit_toy(jobs, run, keys="", settings=None, code=None):
+    code = code or f"run_toy(Path(sys.argv[1]), 9000, every_steps=None, toy=Toy(seconds=0.1), {keys})"
+    program = f"from support.steppers import *\nsys.exit(75 if {code}['status'] == 'paused' else 0)"
+    jobs.append(
+        submit(toy_job(run, 9000), settings or SlurmSettings(), [sys.executable, "-c", program, str(run)])["job_id"]
+    )
+    return jobs[-1]
+
+
+def attempts(job_id):
+    return len(call("sacct", "-X", "-D", "--noheader", f"--jobs={job_id}").splitlines())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cause", "reason"), [("preemption", "SIGTERM"), ("time limit", "SIGUSR1")])
+def test_a_two_node_run_requeues_itself_and_ends_with_the_bits_of_an_unbroken_one(tmp_path, jobs, cause, reason):
+    (tmp_path / "scorer.py").write_text(SCORER)
+    write_rows(tmp_path / "dev.jsonl", sums(1, start=50))
+    evaluation = {"dataset": "dev.jsonl", "scorer": "scorer.py:dawdle", "every_steps": 1, "max_new_tokens": 1}
+    keys = {"training": {"max_steps": 60}, "lora": {"r": 4, "dropout": 0.1}, "evaluation": evaluation}
+    recipe = write_recipe(tmp_path, slurm={"nodes": 2, "time": "2:00" if cause == "time limit" else "20:00"}, **keys)
+    run, job_id = tmp_path / "run", sealrun("train", recipe, "--on", "slurm", "--json").json["job_id"]
+    jobs.append(job_id)
+    assert sealrun("status", run, "--json").json["slurm"]["id"] == job_id
+    if cause == "preemption":
+        wait_for(lambda: (run / "metrics.jsonl").exists() or not is_queued(job_id), 300, pause=1)
+        call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+    wait_until_gone(job_id)
+
+    status = run_status(run)
+    assert status["status"] == "completed", (run / f"slurm/{job_id}.log").read_text()
+    (paused,), (resumed,) = events(run, "paused"), events(run, "resumed")
+    assert paused["reason"] == reason
+    assert 0 < paused["step"] == resumed["step"] < 60
+    assert (resumed["slurm_restart"], resumed["slurm_nodes"], resumed["execution"]["workers"]) == (1, "n[1-2]", 2)
+    unbroken = sealrun("train", write_recipe(tmp_path, "unbroken", **keys), "--workers", "2", "--json").json
+    assert status["weights_sha256"] == unbroken["weights_sha256"]
+    assert (run / "metrics.jsonl").read_bytes() == (tmp_path / "unbroken/metrics.jsonl").read_bytes()
+    sealrun("verify", run)
+
+
+@pytest.mark.slow
+def test_scancel_seals_and_ends_it_for_good_and_users_text_stays_text(tmp_path, jobs):
+    run, comment = tmp_path / """it's 100%j "$(echo mine)" #1""", """a "b" \\ 'c' #d $(e)"""
+    job_id = submit_toy(jobs, run, settings=SlurmSettings(options=[f"--comment={comment}"]))
+    assert call("squeue", "--noheader", f"--jobs={job_id}", "--format=%k").strip() == comment
+    with pytest.raises(InputError, match=r"already queued|in use"):
+        submit_toy(jobs, run)
+    wait_for((run / "metrics.jsonl").exists, pause=0.2)
+    assert slurm_status(run) == {"id": job_id, "state": "RUNNING", "queued": True}
+    call("scancel", job_id)
+    wait_until_gone(job_id)
+    wait_for(lambda: slurm_status(run)["state"] == "CANCELLED", 30, pause=1)
+    assert (run_status(run)["status"], attempts(job_id)) == ("paused", 1)
+    assert (run / f"slurm/{job_id}.log").exists()
+
+
+@pytest.mark.slow
+def test_past_its_deadline_a_run_is_neither_requeued_nor_submitted(tmp_path, jobs):
+    job_id = submit_toy(jobs, tmp_path, "max_wall_seconds=1.0")
+    wait_until_gone(job_id)
+    wait_for(lambda: slurm_status(tmp_path)["state"] == "FAILED", 30, pause=1)
+    assert (accounting(job_id)[None].exit_code, attempts(job_id)) == (1, 1)
+    with pytest.raises(SealrunError, match="max_wall_seconds"):
+        submit_toy(jobs, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_allocation_too_short_to_seal_anything_does_not_requeue_for_ever(tmp_path, jobs):
+    job_id = submit_toy(jobs, tmp_path, code="{'status': 'paused'}")
+    wait_until_gone(job_id)
+    assert "Raise slurm.time" in (tmp_path / f"slurm/{job_id}.log").read_text()
+
+
+def test_a_job_that_slurm_refuses_is_bad_input(tmp_path, jobs):
+    with pytest.raises(InputError, match=r"(?i)invalid partition"):
+        submit_toy(jobs, tmp_path, settings=SlurmSettings(partition="absent"))
+
+
+@pytest.mark.slow
+def test_the_drill_lists_its_allocations(tmp_path):
+    result = sealrun("drill", tmp_path, "--on", "slurm", "--seconds", "2", "--set", "slurm.nodes=2", "--json").json
+    assert result["status"] == "passed"
+    assert [(item["name"][-9:], item["from_step"]) for item in result["allocations"]] == [
+        ("restart 0", 0),
+        ("restart 1", 20),
+    ]
