@@ -76,6 +76,10 @@ def examine(sweep: Sweep, metric: str | None = None) -> Findings:
         found.states.append(state)
     changed = [name for name, digests in inputs.items() if len(digests) > 1]
     found.failures += [Failure("data", f"{name} is not the same in all the runs that read it") for name in changed]
+    if len(owners) < len(sweep.manifest.plans):
+        found.warnings.append(
+            "Some settings make the same plan: they change how a run is executed, not what it learns."
+        )
     found.warnings += _warnings(found)
     return found
 

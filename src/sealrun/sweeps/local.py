@@ -126,10 +126,10 @@ def _outcome(sweep: Sweep, child: _Child) -> Outcome:
     if state == "completed":
         value = metric_of(result, metric)
         return Outcome(cell, state, f", with no {metric}" if value is None else f", {metric} {value:.5g}")
+    if state == "diverged":
+        return Outcome(cell, state, f" after {result.get('steps')} updates")
     if code == 0:
         return Outcome(cell, "paused")
     if error is None:
         error = f"killed by {signal.Signals(-code).name}" if code < 0 else f"see {sweep.root / LOGS / cell.name}.log"
-    return Outcome(
-        cell, "refused" if code == InputError.exit_status else state if state == "diverged" else "failed", f": {error}"
-    )
+    return Outcome(cell, "refused" if code == InputError.exit_status else "failed", f": {error}")

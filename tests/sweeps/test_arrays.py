@@ -1,0 +1,119 @@
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+from support.sweeps import RATE, pretend, write_sweep
+from support.tiny import shared_tiny_model
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.hosts.slurm_jobs import Attempt, is_queued
+from sealrun.sweeps import accounts, arrays
+from sealrun.sweeps.launches import read_launches
+from sealrun.sweeps.planning import prepare
+
+DONE = Attempt("COMPLETED", 0, 0, None, None)
+
+
+class Cluster:
+    """Stands for Slurm's commands, for the cases that a real cluster does not give on demand."""
+
+    def __init__(self):
+        self.scripts, self.queue, self.ended = [], {}, {}
+
+    def submit(self, script):
+        self.scripts.append(script)
+        return str(len(self.scripts))
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    cluster = Cluster()
+    monkeypatch.setattr(arrays, "submit_script", cluster.submit)
+    monkeypatch.setattr(arrays, "call", lambda *_: "MaxArraySize            = 4\n")
+    monkeypatch.setattr(accounts, "queued_tasks", lambda job: cluster.queue.get(job, {}))
+    monkeypatch.setattr(accounts, "accounting", lambda job: cluster.ended.get(job, {}))
+    return cluster
+
+
+def test_a_sweep_past_the_array_limit_becomes_arrays_that_share_one_throttle(tmp_path, cli, cluster, monkeypatch):
+    path = write_sweep(tmp_path)
+    assert cli("run", path, "--on", "slurm", "--jobs", 2, "--json")["job_ids"] == ["1", "2"]
+    first, second, last = cluster.scripts
+    assert "--array=0-3%2" in first and "--array=0-1%2" in second and "--dependency=afterany:1" in second
+    assert "--dependency=afterany:2" in last and "sweep status" in last
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    assert arrays.plan_of_task(prepare(path), "launches/0002.txt").folder.name == "003-seed2"
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
+    with pytest.raises(InputError, match="no task"):
+        arrays.plan_of_task(prepare(path), "launches/0002.txt")
+
+
+def test_only_tasks_that_left_the_queue_unfinished_are_submitted_again(tmp_path, cli, cluster):
+    path = write_sweep(tmp_path, grid={RATE: [1e-3, 1e-2]})
+    cli("run", path, "--on", "slurm")
+    sweep = prepare(path)
+    pretend(sweep.plan(sweep.cells[0]))
+    # Task 3 was cancelled while it waited, which leaves no row.
+    cluster.queue["1"], cluster.ended["1"] = {1: "PENDING"}, {0: DONE, 2: Attempt("NODE_FAIL", 0, 0, None, None)}
+    assert "task 1_2 ended as NODE_FAIL" in cli("status", path)
+    assert "Submitted 2 runs" in cli("run", path, "--on", "slurm")
+    assert read_launches(sweep)[0][1].runs == ["002-seed1", "002-seed2"]
+    for cell in sweep.cells[1:]:
+        pretend(sweep.plan(cell))
+    cluster.queue["1"] = {}
+    assert "no end of task 3_0 was saved, and sacct has none" in cli("audit", path, status=1)
+    cluster.ended = {"1": {1: DONE}, "3": {0: DONE, 1: DONE}}
+    cli("audit", path)
+
+
+def test_a_cluster_that_does_not_answer_fails_the_audit_of_what_was_not_saved(tmp_path, cli, cluster, monkeypatch):
+    def silent(job):
+        raise SealrunError("sacct failed: no database\nCheck the cluster.")
+
+    path = write_sweep(tmp_path, grid={}, seeds=[1])
+    cli("run", path, "--on", "slurm")
+    pretend(prepare(path).plan(prepare(path).cells[0]))
+    monkeypatch.setattr(accounts, "accounting", silent)
+    assert "no end of task 1_0 was saved, and sacct failed: no database" in cli("audit", path, status=1)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("SEALRUN_TEST_SLURM"), reason="no Slurm cluster: see .ci/clusters.sh")
+def test_an_array_runs_on_slurm_and_is_audited_after_the_cluster_has_gone(tmp_path, cli, monkeypatch):
+    def run_to_the_end(*options, meanwhile=lambda job: None):
+        (job,) = cli("run", path, "--on", "slurm", *options, "--json")["job_ids"]
+        meanwhile(job)
+        wait_for(lambda: not is_queued(job))
+        return job
+
+    def meddle(job):
+        shown = subprocess.run(["scontrol", "show", "job", job], capture_output=True, text=True, check=True).stdout
+        assert "ArrayTaskThrottle=2" in shown
+        assert cli("run", path, "--on", "slurm", "--json")["job_ids"] == []
+
+    folder = tmp_path / "it's 100% $HOME"
+    folder.mkdir()
+    path = write_sweep(folder, recipe={"model": str(shared_tiny_model())}, grid={RATE: [1e-2]}, seeds=[1, 2, 3])
+    sweep = prepare(path)
+    in_the_way = sweep.root / "runs/001-seed2"
+    in_the_way.mkdir(parents=True)
+    (in_the_way / "notes.txt").write_text("this makes the task fail")
+
+    job = run_to_the_end("--jobs", 2, meanwhile=meddle)
+    assert f"[slurm] 001-seed2 ({RATE}=0.01): task {job}_1 ended as FAILED 2:0" in cli("audit", path, status=1)
+
+    shutil.rmtree(in_the_way)
+    run_to_the_end()
+    wait_for(lambda: read_launches(sweep)[0][1].ended)  # the job that follows the array saves this
+    assert read_launches(sweep)[0][1].runs == ["001-seed2"]
+    monkeypatch.setenv("PATH", "")
+    assert cli("audit", path, "--json")["counts"] == {"completed": 3}
