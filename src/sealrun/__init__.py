@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 from sealrun.errors import InputError, SealrunError
 
 if TYPE_CHECKING:
+    from sealrun.integrations.callback import SealCallback
     from sealrun.operations.api import plan, train, verify
     from sealrun.operations.evaluation import evaluate
     from sealrun.operations.export import export
 
-__all__ = ["InputError", "SealrunError", "evaluate", "export", "plan", "train", "verify"]
+__all__ = ["InputError", "SealCallback", "SealrunError", "evaluate", "export", "plan", "train", "verify"]
 
 _HOMES = {
+    "SealCallback": "integrations.callback",
     "plan": "operations.api",
     "train": "operations.api",
     "verify": "operations.api",

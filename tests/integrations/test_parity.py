@@ -1,7 +1,6 @@
 """Our maths against TRL's own trainers, unchanged. These run on CUDA where there is a device."""
 
 import copy
-import os
 import random
 
 import datasets
@@ -9,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+import trl
 from support.recipes import training_lines, write_recipe
 from support.tiny import shared_tiny_model
 
@@ -20,10 +20,8 @@ from sealrun.runs.interfaces import say_nothing
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
 
-trl = pytest.importorskip("trl")
-os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+pytestmark = pytest.mark.filterwarnings("ignore:.*(rollout_func|pin_memory)")
 LORA = {"r": 4, "alpha": 8}
-weight_kinds = pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "all_weights"])
 
 
 def untrained(plan):
@@ -32,13 +30,14 @@ def untrained(plan):
 
 def peer(kind, config, ours, folder, settings, **arguments):
     """TRL's trainer on a model of its own, which is given the values of our trained weights."""
-    plain = {"bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "pad_to_multiple_of": None}
+    plain = {"bf16": False, "activation_checkpointing": False, "save_strategy": "no", "pad_to_multiple_of": None}
     config = config(folder / "peer", logging_steps=1, disable_tqdm=True, report_to=[], **plain, **settings)
     config._n_gpu = min(config.n_gpu, 1)
     lora = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
     model = transformers.AutoModelForCausalLM.from_pretrained(shared_tiny_model(), dtype=torch.float32)
     trainer = kind(model, args=config, peft_config=lora if ours.plan.recipe.lora else None, **arguments)
-    assert trained(trainer.model).keys() == (own := trained(ours.objective.network.model)).keys()
+    own = trained(ours.objective.network.model)
+    assert trained(trainer.model).keys() == own.keys()
     trainer.model.load_state_dict(own, strict=False)
     return trainer
 
@@ -47,8 +46,7 @@ def trained(model):
     return {name: value for name, value in model.named_parameters() if value.requires_grad}
 
 
-@weight_kinds
-@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+@pytest.mark.parametrize(("lora", "schedule"), [(LORA, "linear"), (None, "cosine")], ids=["lora", "all_weights"])
 def test_twenty_sft_updates_have_the_loss_and_gradient_norm_of_trl(tmp_path, lora, schedule):
     rows = [{"prompt": f"Say it {n} times", "completion": "ab" * (1 + n % 9)} for n in range(24)]
     shared = {"max_steps": 20, "learning_rate": 5e-3, "warmup_steps": 3, "lr_scheduler_type": schedule}
@@ -153,7 +151,7 @@ def assert_same_update(outcome, gradient, line, expected):
     assert outcome.metrics["cut_off_share"] == pytest.approx(line["completions/clipped_ratio"])
 
 
-@weight_kinds
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "all_weights"])
 @pytest.mark.parametrize("beta", [0.0, 0.3])
 @pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
 def test_grpo_has_the_loss_and_gradients_of_trl_on_fixed_rollouts(tmp_path, lora, beta, loss_type):

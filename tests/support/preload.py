@@ -10,6 +10,8 @@ for name in (
     "sealrun.training.objectives.sft",
     "sealrun.training.objectives.grpo",
     "sealrun.training.objectives.pretrain",
+    "sealrun.integrations.callback",
+    "sealrun.integrations.engine",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 ):

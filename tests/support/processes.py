@@ -8,13 +8,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from pkgutil import resolve_name
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["support.preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 
 
-def _run(arguments, environment, cwd, output):
+def _run(program, arguments, environment, cwd, output):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -22,20 +23,18 @@ def _run(arguments, environment, cwd, output):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(output, name), os.O_WRONLY), descriptor)
     sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))
-    from sealrun.cli.app import main
-
-    main(arguments)
+    resolve_name(program)(arguments)
 
 
 class Command:
     """`sealrun ARGUMENTS`, started in a session of its own."""
 
-    def __init__(self, *arguments, env=None, cwd=None):
+    def __init__(self, *arguments, env=None, cwd=None, program="sealrun.cli.app:main"):
         self._output = tempfile.TemporaryDirectory()
         for name in ("stdout", "stderr"):
             Path(self._output.name, name).touch()
         task = [str(argument) for argument in arguments], os.environ | (env or {}), cwd or Path.cwd(), self._output.name
-        self._process = _FORKS.Process(target=_run, args=task)
+        self._process = _FORKS.Process(target=_run, args=(program, *task))
         self._process.start()
         self.pid = self._process.pid
 
@@ -83,7 +82,7 @@ def sealrun(*arguments, status=0, **options):
     return command
 
 
-def start_ranks(count, *arguments):
+def start_ranks(count, *arguments, **options):
     """The same command on `count` ranks, as torchrun would start it."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -93,11 +92,11 @@ def start_ranks(count, *arguments):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
-    return [Command(*arguments, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
+    return [Command(*arguments, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}, **options) for n in range(count)]
 
 
-def on_ranks(count, *arguments, status=0):
+def on_ranks(count, *arguments, status=0, **options):
     """Runs a command to its end on `count` ranks, and returns rank 0's."""
-    ranks = [rank.wait() for rank in start_ranks(count, *arguments)]
+    ranks = [rank.wait() for rank in start_ranks(count, *arguments, **options)]
     assert [rank.status for rank in ranks] == [status] * count, "\n".join(rank.stderr for rank in ranks)
     return ranks[0]

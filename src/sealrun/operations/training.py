@@ -9,6 +9,7 @@ from sealrun.hosts.rendezvous import Rendezvous, find_rendezvous
 from sealrun.hosts.select import choose_host
 from sealrun.operations.launcher import on_workers
 from sealrun.operations.trackers import tracked
+from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment, require_versions
 from sealrun.plans.plan import Plan
 from sealrun.runs.driver import drive
@@ -35,6 +36,7 @@ def train(
     """
     job = job_of(plan, restart=restart, allow_environment_change=allow_environment_change, go=go)
     require_versions(plan.recipe.runtime.libraries)
+    require_engine(plan.recipe)
     work = partial(_work, plan, replace(job, pause_after=pause_after), resume_at_once)
     rendezvous, progress = find_rendezvous(), tracked(progress or Progress(), plan)
     if rendezvous and workers not in (None, rendezvous.size):
@@ -85,8 +87,15 @@ def _work(plan: Plan, job: Job, resume_at_once: bool, rendezvous: Rendezvous | N
 
             return Training(plan, team, choices, notify)
 
-        result = drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)
+        def start() -> Json:
+            if plan.recipe.runtime.engine == "sealrun":
+                return drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)
+            from sealrun.integrations.engine import drive_trl
+
+            return drive_trl(job, plan, host=choose_host(job), workers=team, progress=progress)
+
+        result = start()
         if resume_at_once and result.get("reason") == "requested":
             gc.collect()  # or the first model would count towards the peak memory
-            result = drive(job, make_stepper, host=choose_host(job), team=team, progress=progress)
+            result = start()
         return result

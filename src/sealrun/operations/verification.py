@@ -9,16 +9,19 @@ from sealrun.operations.launcher import on_workers
 from sealrun.plans.difference import differences
 from sealrun.plans.environment import current_environment
 from sealrun.plans.plan import Plan, read_plan
+from sealrun.runs import layout
 from sealrun.runs import replay as replaying
 from sealrun.runs.interfaces import Progress
 from sealrun.runs.verify import verify_run
-from sealrun.storage import Json
+from sealrun.storage import Json, read_json
 
 
 def verify(folder: Path, *, replay: bool = False) -> Json:
     result = verify_run(folder)
     if not (replay and result["ok"]):
         return result
+    if "recipe" not in read_json(folder / layout.PLAN):
+        raise InputError(f"{folder} was not trained from a recipe, so Sealrun cannot repeat it. Leave out --replay.")
     plan = read_plan(folder)
     if plan.recipe.runtime.engine != "sealrun":
         raise InputError(f"{folder} was trained by TRL, whose pickles do not repeat to the byte. Leave out --replay.")

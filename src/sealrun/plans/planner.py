@@ -6,6 +6,7 @@ from typing import Any
 
 from sealrun.data.dataset import Dataset
 from sealrun.errors import InputError
+from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment
 from sealrun.plans.inputs import Inputs, open_inputs
 from sealrun.plans.methods.base import Method
@@ -24,6 +25,7 @@ def make_plan(
 
     The Hub commits of `earlier` stay. By default it is the plan of the run in output_dir.
     """
+    require_engine(recipe)
     earlier = earlier or _existing_plan(Path(recipe.output_dir))
     method = method_of(recipe, earlier)
     batch = _global_batch(recipe, earlier, workers)

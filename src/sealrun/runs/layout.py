@@ -20,6 +20,8 @@ QUARANTINE = "quarantine"
 SLURM = "slurm"
 LOCK = ".lock"
 FAILURES = ".failures"
+BELOW_TRAINER = "_sealed"
+"""SealCallback's run, in a Trainer's output_dir. The Trainer pushes no name to the Hub that begins like this."""
 
 NOT_CONTENT = {LOCK, FAILURES, QUARANTINE, SLURM, "lost+found", ".DS_Store"}
 """A folder that holds only these is empty, as far as starting a run goes."""
@@ -55,6 +57,8 @@ def is_unfinished(name: str) -> bool:
 
 
 def require_run(folder: Path) -> None:
+    if (folder / BELOW_TRAINER / PLAN).exists():
+        raise InputError(f"{folder} is a Trainer's output_dir. Give the run in it: {folder / BELOW_TRAINER}")
     if not any((folder / name).exists() for name in (PLAN, RECORD)):
         raise InputError(f"{folder} is not a run: it has no {PLAN}. Give the output_dir of a recipe that was trained.")
 

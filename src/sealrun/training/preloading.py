@@ -14,7 +14,7 @@ from sealrun.plans.plan import Plan
 def preload(plan: Plan) -> int:
     """Returns the number of GPUs. It starts neither CUDA nor a thread pool, since neither survives a fork."""
     modules = ["sealrun.training.stepper", f"sealrun.training.objectives.{plan.recipe.method}"]
-    modules += ["trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"] * (plan.recipe.runtime.engine == "trl")
+    modules += ["sealrun.integrations.engine"] * (plan.recipe.runtime.engine == "trl")
     with suppress(ImportError, KeyError, SealrunError):  # the run meets the same fault, and explains it
         for name in modules:
             importlib.import_module(name)

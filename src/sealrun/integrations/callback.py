@@ -1,0 +1,244 @@
+"""`sealrun.SealCallback`: seals, pauses and resumes for somebody's own Trainer."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer_utils import SaveStrategy, TrainOutput
+
+from sealrun.errors import PAUSED_EXIT_STATUS, InputError, SealrunError
+from sealrun.integrations.restoring import require_restored, trained_weights, write_samples
+from sealrun.integrations.script_plan import script_plan
+from sealrun.integrations.sealing import Sealing, written_checkpoint
+from sealrun.plans.cluster import CheckpointSettings
+from sealrun.runs import layout
+from sealrun.runs.interfaces import Progress, Update
+from sealrun.runs.job import Goal, Job
+from sealrun.runs.session import Session
+from sealrun.storage import Json
+from sealrun.training.machine import hardware
+from sealrun.training.weights import hash_weights
+from sealrun.training.workers import Workers
+
+_STATE = "trainer_state.json"
+_TIMES = ("_runtime", "_per_second", "_time")
+_REFUSED = {
+    "save_only_model": "a checkpoint without the optimizer cannot be resumed",
+    "save_on_each_node": "all ranks must share one output_dir",
+    "auto_find_batch_size": "the batch and the number of updates must be fixed before the first one",
+    "enable_jit_checkpoint": "it does the same job, and both would take SIGTERM",
+}
+_FLAGS = {"--restart": "restart=True", "--allow-environment-change": "allow_environment_change=True"}
+
+
+class SealCallback(TrainerCallback):  # type: ignore[misc]
+    """Makes `trainer.train()` seal each checkpoint, pause on signals, and resume from the newest whole checkpoint.
+
+        sealrun.SealCallback(trainer)
+        trainer.train()
+
+    It takes the trainer and attaches itself, because a Trainer has loaded its checkpoint before it calls any callback.
+    The run is kept in `folder`, below `output_dir`. A pause raises SystemExit(75).
+    `restart` and `allow_environment_change` are as the flags of `sealrun train`.
+    """
+
+    def __init__(self, trainer: Any = None, *, restart: bool = False, allow_environment_change: bool = False) -> None:
+        if not isinstance(trainer, Trainer):
+            raise InputError(
+                "SealCallback needs the trainer, to verify a checkpoint before that loads it.\n"
+                "Leave it out of `callbacks`, and call `sealrun.SealCallback(trainer)` before `trainer.train()`."
+            )
+        self.folder = Path(trainer.args.output_dir).absolute() / layout.BELOW_TRAINER
+        self._trainer, self._restart, self._allow_change = trainer, restart, allow_environment_change
+        trainer.train = self._train
+
+    def _train(self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **options: Any) -> Any:
+        trainer, args = self._trainer, self._trainer.args
+        self._check(resume_from_checkpoint, trial)
+        team = Workers(args.device, args.process_index, args.world_size)
+        with closing(Session(self._job(), team=team, progress=_Messages())) as session, _recorded(session):
+            session.open()
+            if session.result:
+                _load_finished(trainer, self.folder / layout.MODEL)
+            else:
+                with _own_saving(args):
+                    script = _Script(trainer, session)
+                    script.run(lambda checkpoint: type(trainer).train(trainer, checkpoint, None, *more, **options))
+        if (result := session.result).get("status") != "completed":
+            raise SystemExit(PAUSED_EXIT_STATUS)
+        if best := result["best"]:
+            trainer.state.best_global_step = best["step"]
+            trainer.state.best_model_checkpoint = str(layout.checkpoint_path(self.folder, best["step"]))
+        metrics = result["trainer_metrics"]
+        return TrainOutput(result["steps"], metrics.get("train_loss", math.nan), dict(metrics))
+
+    def _check(self, resume: Any, trial: Any) -> None:
+        output = self.folder.parent
+        for name, reason in _REFUSED.items():
+            if getattr(self._trainer.args, name, False):
+                raise InputError(f"SealCallback cannot work with {name}: {reason}. Turn it off.")
+        if trial is not None:
+            raise InputError("SealCallback cannot follow hyperparameter_search. Give each trial a Trainer of its own.")
+        if isinstance(resume, str | Path) and not Path(resume).resolve().is_relative_to(output.resolve()):
+            raise InputError(
+                f"resume_from_checkpoint is {resume}, which no seal of {output} covers.\n"
+                "Leave it out: SealCallback finds the checkpoint. To start from those weights, load them as the model."
+            )
+        if not (self.folder / layout.RECORD).exists() and (found := _unsealed(output)):
+            raise InputError(
+                f"{output} holds {found[-1].name}, which was written without SealCallback and cannot be verified.\n"
+                "Choose a new output_dir. To start from those weights, load them as the model."
+            )
+
+    def _job(self) -> Job:
+        args, plan = self._trainer.args, script_plan(self._trainer)
+        best: Goal | None = None
+        if metric := args.metric_for_best_model:
+            best = "eval_" + metric.removeprefix("eval_"), "max" if args.greater_is_better else "min"
+        keep = max(args.save_total_limit or 0, 0) or sys.maxsize
+        return Job(
+            plan=plan,
+            folder=self.folder,
+            environment=plan["environment"],
+            checkpoint=CheckpointSettings(every_seconds=None, keep=keep),
+            best=best,
+            finish_with_best=args.load_best_model_at_end,
+            restart=self._restart,
+            allow_environment_change=self._allow_change,
+        )
+
+
+class _Script(Sealing):
+    """It is its own stepper, which knows of the training only what the Trainer logs."""
+
+    def __init__(self, trainer: Any, session: Session) -> None:
+        super().__init__(trainer, session, self)
+        args, self._leads = trainer.args, session.team.rank == 0
+        self.choices: Json = session.choices or {"initial_weights_sha256": self._weights_sha256()}
+        self.execution = hardware(args.device) | {"per_device_train_batch_size": args.per_device_train_batch_size}
+        self._output: Any = None
+
+    def run(self, train: Callable[[str | None], object]) -> Json:
+        def keep_output(checkpoint: str | None) -> None:
+            self._output = train(checkpoint)
+
+        for path in _unsealed(self.session.job.folder.parent) if self._leads else []:
+            self.session.notify("torn_checkpoint", f"{path.name} was never sealed. It goes to quarantine.")
+            path.rename(layout.Quarantine(self.session.job.folder).place_for(path.name))
+        self._drop_stale_links()
+        try:
+            return super().run(keep_output)
+        finally:
+            self._drop_stale_links()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Json, **_: Any) -> None:
+        if "train_runtime" not in logs:  # the closing summary, which is of this start alone
+            line = {key: value for key, value in _numbers(logs).items() if not key.endswith(_TIMES)}
+            self.session.log(state.global_step, Update({layout.METRICS: [line | {"step": state.global_step}]}))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Json, **_: Any) -> None:
+        scores = {key: value for key, value in _numbers(metrics).items() if value is not None}
+        scores = {key: value for key, value in scores.items() if key != "epoch" and not key.endswith(_TIMES)}
+        self.session.log(state.global_step, Update({}, evaluation=scores))
+        self.steer(state, control)
+
+    def advance(self, step: int) -> Update:
+        return Update({})
+
+    def save(self, folder: Path) -> None:
+        """Scripts expect a checkpoint where the Trainer put it."""
+        if self._leads:
+            link = written_checkpoint(self.trainer, self.session.step)
+            self._drop_stale_links()
+            with suppress(OSError):  # not every file system has links
+                link.symlink_to(layout.checkpoint_path(Path(layout.BELOW_TRAINER), self.session.step))
+
+    def load(self, folder: Path) -> None:
+        """The Trainer does."""
+
+    def finish(self, model_folder: Path | None, best: Path | None) -> Json:
+        assert model_folder
+        trainer = self.trainer
+        if best and self._output is None:  # its loop was left before it got that far
+            trainer._load_best_model()
+            require_restored(trainer, best)
+        trainer.save_model(str(model_folder), _internal_call=True)
+        if self._leads:
+            trainer.state.save_to_json(str(model_folder / _STATE))
+            write_samples(trainer, model_folder)
+        step = layout.step_of(best.name) if best else self.session.step
+        lines = [line for line in trainer.state.log_history if line["step"] == step]
+        scores = {key: value for line in lines for key, value in _numbers(line).items() if key.startswith("eval_")}
+        return self.choices | {
+            "weights_sha256": self._weights_sha256(),
+            "model_step": step,
+            "metrics": {key: value for key, value in scores.items() if not key.endswith(_TIMES)},
+            "trainer_metrics": _numbers(self._output.metrics) if self._output else {},
+        }
+
+    def _weights_sha256(self) -> str | None:
+        return hash_weights(weights) if (weights := trained_weights(self.trainer)) else None
+
+    def _drop_stale_links(self) -> None:
+        for path in self.session.job.folder.parent.glob("checkpoint-*") if self._leads else []:
+            if path.is_symlink() and not path.exists():
+                path.unlink()
+
+
+class _Messages(Progress):
+    def say(self, message: str) -> None:
+        print(f"sealrun: {message}", file=sys.stderr, flush=True)
+
+
+def _unsealed(output: Path) -> list[Path]:
+    found = [path for path in output.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
+    return sorted(path for path in found if not path.is_symlink())
+
+
+def _numbers(values: Json) -> Json:
+    """What JSON can hold of a Trainer's log line. A number that is not finite becomes null."""
+    plain = {
+        key: value.item() if torch.is_tensor(value) and value.numel() == 1 else value for key, value in values.items()
+    }
+    numbers = {key: float(value) for key, value in plain.items() if isinstance(value, Real)}
+    return {key: value if math.isfinite(value) else None for key, value in numbers.items()}
+
+
+def _load_finished(trainer: Any, folder: Path) -> None:
+    """The script goes on to evaluate, save or upload its model, which must then be the trained one."""
+    trainer._load_from_checkpoint(str(folder))
+    require_restored(trainer, folder)
+    state = trainer.state = TrainerState.load_from_json(str(folder / _STATE))
+    state.init_training_references(trainer, state.max_steps, state.num_train_epochs, None)
+
+
+@contextmanager
+def _own_saving(args: Any) -> Iterator[None]:
+    """The Trainer would prune before the newer checkpoint is sealed, and its "best" strategy would veto our saves."""
+    limit, strategy = args.save_total_limit, args.save_strategy
+    args.save_total_limit, args.save_strategy = None, SaveStrategy.NO if strategy == SaveStrategy.BEST else strategy
+    try:
+        yield
+    finally:
+        args.save_total_limit, args.save_strategy = limit, strategy
+
+
+@contextmanager
+def _recorded(session: Session) -> Iterator[None]:
+    """Records how training broke off. The script's own exceptions reach it as they are."""
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        session.interrupt(interruption)
+    except Exception as error:
+        session.fail(error)
+        if isinstance(error, SealrunError):
+            for flag, argument in _FLAGS.items():
+                error.args = (str(error).replace(flag, f"SealCallback {argument}"),)
+        raise

@@ -1,0 +1,91 @@
+"""`runtime.engine: trl`: a plan's run on TRL's own trainers."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from sealrun.integrations.objectives import GrpoOnTrl, OnTrl, SftOnTrl
+from sealrun.integrations.sealing import Sealing
+from sealrun.integrations.trainers import SCRATCH
+from sealrun.plans.plan import Plan
+from sealrun.runs.driver import supervise
+from sealrun.runs.host import Host
+from sealrun.runs.interfaces import Progress, Update
+from sealrun.runs.job import Job
+from sealrun.runs.session import Session
+from sealrun.storage import Json
+from sealrun.training.objectives.base import Objective, Setting
+from sealrun.training.rules import diverged
+from sealrun.training.stepper import Training
+from sealrun.training.workers import Workers
+
+
+def drive_trl(job: Job, plan: Plan, *, host: Host, workers: Workers, progress: Progress) -> Json:
+    """As `runs.driver.drive`."""
+    session = Session(job, host=host, team=workers, progress=progress)
+
+    def run() -> Json:
+        try:
+            with session.signals.at_once() if workers.size == 1 else nullcontext():
+                training = _TrlTraining(plan, workers, session.choices, session.notify)
+                if session.checkpoint:
+                    training.load(session.checkpoint)
+            training.remove_scratch()
+            return Sealing(training.trainer, session, training).run(training.trainer.train)
+        finally:
+            with suppress(OSError):
+                (plan.folder / SCRATCH).rmdir()
+
+    with _quiet():
+        return supervise(session, run)
+
+
+class _TrlTraining(Training, TrainerCallback):  # type: ignore[misc]
+    def make_objective(self, setting: Setting) -> Objective:
+        objective: OnTrl = (GrpoOnTrl if self.plan.recipe.method == "grpo" else SftOnTrl)(setting)
+        self.trainer = objective.trainer
+        self.trainer.backward = self._backward
+        self.trainer.add_callback(self)
+        return objective
+
+    def _backward(self, step: int) -> float:
+        self._outcome = self.backward(step)
+        return self._outcome.loss
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not math.isfinite(self.trainer.grad_norm):
+            raise diverged(state.global_step + 1, "gradient")
+
+    def advance(self, step: int) -> Update:
+        return self.report(step, self._outcome, {"grad_norm": self.trainer.grad_norm})
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self.remove_scratch()
+
+    def remove_scratch(self) -> None:
+        """It exists only during a save, so that a kill at any other time leaves nothing for the quarantine."""
+        if self.workers.rank == 0:
+            (self.plan.folder / SCRATCH).rmdir()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Their warnings give advice on arguments that a recipe does not have."""
+    loggers = [logging.getLogger(name) for name in ("transformers", "trl", "accelerate")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(transformers|trl|accelerate|peft|torch)\b")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

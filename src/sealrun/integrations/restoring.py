@@ -1,0 +1,58 @@
+"""A Trainer loads whichever saved weights have its model's names, and leaves the rest as they were before training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sealrun.errors import SealrunError
+from sealrun.storage import read_json, write_json
+from sealrun.training.weights import hash_weights
+
+FORMAT = 1
+_SAMPLES = "weight_samples.json"
+_NUMBERS_PER_SAMPLE = 4096
+
+
+@contextmanager
+def saving_under_own_names(model: Any) -> Iterator[None]:
+    """transformers would save the experts of Mixtral and its like under older names, which a Trainer does not load."""
+    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
+        yield
+        return
+    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del model.save_pretrained
+
+
+def trained_weights(trainer: Any) -> dict[str, Tensor]:
+    """None of them under DeepSpeed or FSDP, where a rank may hold only slices."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return {}
+    return {name: value for name, value in trainer.model.named_parameters() if value.requires_grad}
+
+
+def write_samples(trainer: Any, folder: Path) -> None:
+    write_json(folder / _SAMPLES, {"format": FORMAT, "sha256": _samples(trainer)})
+
+
+def require_restored(trainer: Any, folder: Path) -> None:
+    """The model must now hold the weights that it had when `folder` was written."""
+    saved, loaded = read_json(folder / _SAMPLES, newest_format=FORMAT)["sha256"], _samples(trainer)
+    if lost := [name for name in loaded if saved.get(name) != loaded[name]]:
+        raise SealrunError(
+            f"{folder} is whole, but the Trainer did not restore {len(lost):,} trained weights from it, such as "
+            f"{lost[0]}.\nThe model must save all that it trains: with PEFT, name such layers in modules_to_save."
+        )
+
+
+def _samples(trainer: Any) -> dict[str, str]:
+    """A few numbers from all over each tensor, so that a save does not wait for a hash of the whole model."""
+    flat = {name: value.detach().flatten() for name, value in trained_weights(trainer).items()}
+    return {name: hash_weights({"": value[:: len(value) // _NUMBERS_PER_SAMPLE + 1]}) for name, value in flat.items()}

@@ -1,0 +1,109 @@
+"""Runs a transformers Trainer's own loop inside a session. SealCallback and the TRL engine both stand on this."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from sealrun.integrations.restoring import require_restored, saving_under_own_names, write_samples
+from sealrun.runs.interfaces import Stepper
+from sealrun.runs.session import Session
+from sealrun.storage import Json
+
+
+class _Leave(BaseException):
+    """Leaves the Trainer's loop at once. Asked to stop, it would go on to act as if training had ended."""
+
+
+def written_checkpoint(trainer: Any, step: int) -> Path:
+    return Path(trainer.args.output_dir, f"checkpoint-{step}")
+
+
+class Sealing(TrainerCallback):  # type: ignore[misc]
+    """The Trainer does the updates, saves and loads. `stepper.advance` reports an update that is already done."""
+
+    def __init__(self, trainer: Any, session: Session, stepper: Stepper) -> None:
+        self.trainer, self.session, self.stepper = trainer, session, stepper
+        self._sealed = session.step
+        self._due = self._epoch_is_over = False
+        self._pause: str | None = None
+
+    def run(self, train: Callable[[str | None], object]) -> Json:
+        """`train` takes the checkpoint to resume from. Returns the content of result.json, completed or paused."""
+        session = self.session
+        with saving_under_own_names(self.trainer.model):
+            self.trainer.add_callback(self)
+            try:
+                train(str(session.checkpoint) if session.checkpoint else None)
+            except _Leave:
+                self.trainer.is_in_train = False
+                if self._pause:
+                    return session.pause(self._pause)
+            finally:
+                self.trainer.remove_callback(self)
+            return session.finish(self.stepper.finish)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # We go last, to see what every other callback asks for. Restoring their states has just reordered them.
+        handler = self.trainer.callback_handler
+        handler.callbacks = [*(callback for callback in handler.callbacks if callback is not self), self]
+        if self.session.checkpoint:
+            require_restored(self.trainer, self.session.checkpoint)
+        self._pause = self.session.begin(self.stepper.choices, self.stepper.execution)
+        if self._pause:
+            raise _Leave
+        # Resumed from its last checkpoint, a Trainer would train one update too many.
+        if state.stateful_callbacks["TrainerControl"]["args"]["should_training_stop"] and self._sealed:
+            self._end(state)
+            raise _Leave
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epoch_is_over = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.session.log(state.global_step, self.stepper.advance(state.global_step))
+        self.steer(state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epoch_is_over = True
+        self.steer(state, control)
+        if control.should_training_stop and self._sealed == state.global_step:
+            self._end(state)
+
+    def steer(self, state: Any, control: Any) -> None:
+        """Has the Trainer save when it or the session wants to, and only once for an update."""
+        if self._sealed == state.global_step:
+            control.should_save = False
+            return
+        decision = self.session.decide()
+        self._pause = self._pause or decision.pause
+        self._due = self._due or decision.seal or control.should_save or control.should_training_stop
+        # An epoch's last save waits for its end: a resume would skip the evaluation there, and its random draws.
+        ends_epoch = control.should_training_stop or control.should_epoch_stop or state.epoch % 1 == 0
+        control.should_save = self._due and (self._epoch_is_over or not ends_epoch)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.session.seal(self._take_checkpoint)
+        self._sealed, self._due = state.global_step, False
+        if control.should_training_stop:
+            self._end(state)
+        elif self._pause:
+            raise _Leave
+
+    def _take_checkpoint(self, folder: Path) -> None:
+        # Each rank has written files of its own by the time that all have entered the seal.
+        if self.session.team.rank == 0:
+            written = written_checkpoint(self.trainer, self.session.step)
+            for path in list(written.iterdir()):
+                path.rename(folder / path.name)
+            written.rmdir()
+            write_samples(self.trainer, folder)
+        self.stepper.save(folder)
+
+    def _end(self, state: Any) -> None:
+        self._pause = None
+        self.session.stop_early()
+        if self.trainer.args.load_best_model_at_end:
+            best = self.session.best_checkpoint()
+            state.best_model_checkpoint = str(best) if best else None
