@@ -28,6 +28,13 @@ def beside_document(value: str, info: ValidationInfo) -> str:
         raise ValueError(f"the path cannot be followed ({error}). Correct it.") from error
 
 
+def _folder_or_hub_name(value: str, info: ValidationInfo) -> str:
+    if info.context is None:  # read back from a plan, where this was settled
+        return value
+    path = beside_document(value, info)
+    return path if value.startswith((".", "/", "~")) or value.count("/") > 1 or Path(path).exists() else value
+
+
 def _code_beside_document(value: str, info: ValidationInfo) -> str:
     file, separator, function = value.rpartition(".py:")
     return f"{beside_document(file + '.py', info)}:{function}" if separator else value
@@ -40,5 +47,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 LocalPath = Annotated[Text, AfterValidator(beside_document)]
+ModelName = Annotated[Text, AfterValidator(_folder_or_hub_name)]
+"""An absolute path, or else a name on the Hub."""
 CodeName = Annotated[Text, AfterValidator(_code_beside_document)]
 """A built-in name, or file.py:function."""

@@ -12,6 +12,7 @@ for name in (
     "sealrun.training.objectives.pretrain",
     "sealrun.integrations.callback",
     "sealrun.integrations.engine",
+    "sealrun.training.objectives.speech",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 ):

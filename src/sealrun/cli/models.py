@@ -30,7 +30,7 @@ def evaluate(
     model: ModelArgument,
     data: Annotated[str, typer.Option(metavar="FILE", help="The held-out rows: a file or a glob.")],
     scorer: Annotated[
-        str | None, typer.Option(metavar="NAME", help="exact, tool_call, number or file.py:function.")
+        str | None, typer.Option(metavar="NAME", help="exact, tool_call, number, wer or file.py:function.")
     ] = None,
     against: Annotated[str | None, typer.Option(metavar="OTHER", help="Pair each row with another model.")] = None,
     out: Annotated[Path | None, typer.Option(help="The file of per-row results. Default: under evaluations/.")] = None,
@@ -132,6 +132,8 @@ def _describe_evaluation(result: Json) -> Iterator[str]:
         yield from ("", measured["model"])
         if measured["score"] is not None:
             yield f"  score  {_figure(measured['score'], measured['interval'])}  by {result['scorer']}"
+        if best := measured.get("ceiling"):
+            yield f"         {_figure(best['score'], best['interval'])}  at best: real speech through the codec"
         if measured["loss"] is not None:
             yield f"  loss   {_figure(measured['loss'], measured['loss_interval'])}  per target token"
         if result["scorer"]:

@@ -122,13 +122,13 @@ class _Watched:
 
 
 def _cached(path: Path, readers: list[Context], shape: Shape[Any], watched: _Watched) -> Index:
-    if not shape.reads_other_files and (index := _whole(path)):
+    if index := _current(path, shape):
         return index
     from filelock import FileLock
 
     # Workers that start together wait for the first, and then find its file.
     with FileLock(path.with_suffix(".lock")):
-        if not shape.reads_other_files and (index := _whole(path)):
+        if index := _current(path, shape):
             return index
         _sweep(path)
         with staged(path) as partial, partial.open("wb") as file:
@@ -141,6 +141,13 @@ def _cached(path: Path, readers: list[Context], shape: Shape[Any], watched: _Wat
             watched.check()
             writer.finish(summary)
         return Index(path)
+
+
+def _current(path: Path, shape: Shape[Any]) -> Index | None:
+    if (index := _whole(path)) and shape.reads_other_files:
+        asides = (json.loads(index.read(number)[1].partition(b"\n")[2] or b"null") for number in range(index.rows))
+        return index if all(map(shape.is_current, asides)) else None
+    return index
 
 
 def _whole(path: Path) -> Index | None:

@@ -58,7 +58,7 @@ class Shape(ABC, Generic[R]):
     columns: tuple[str, ...]
     """The names that `data.columns` may map."""
     reads_other_files = False
-    """Whether `parse` looks at other files (audio), in which case it runs anew at every opening."""
+    """Whether `parse` looks at other files (audio), in which case each opening asks `is_current` of every row."""
 
     def records(self, file: Path, encoding: str) -> Records:
         return read_records(file, encoding)
@@ -70,6 +70,10 @@ class Shape(ABC, Generic[R]):
     @abstractmethod
     def build(self, value: Any, aside: Any, place: str, context: Context) -> R:
         """The row for what `parse` kept."""
+
+    def is_current(self, aside: Any) -> bool:
+        """Whether the other files that a cached row was parsed from are still as they were."""
+        return False
 
 
 @dataclass(frozen=True)

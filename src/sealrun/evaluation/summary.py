@@ -12,9 +12,9 @@ def summarize(results: list[Json]) -> Json:
     score, loss = mean_interval(scores) if scores else None, student_interval(losses) if losses else None
     return {
         "score": score and score.mean,
-        "interval": score and _bounds(score.low, score.high),
+        "interval": score and bounds(score.low, score.high),
         "loss": loss and loss.mean,
-        "loss_interval": loss and _bounds(loss.low, loss.high),
+        "loss_interval": loss and bounds(loss.low, loss.high),
         "scored": len(scores),
         "unparseable": sum(result["unparseable"] for result in results),
         "cut_off": sum(result["finished"] is False for result in results),
@@ -27,27 +27,31 @@ def compare(first: list[Json], second: list[Json]) -> Json:
     scored = [(a["score"], b["score"]) for a, b in pairs if a["score"] is not None and b["score"] is not None]
     score = loss = None
     if scored:
-        score = _described(paired_difference([a for a, _ in scored], [b for _, b in scored]))
+        score = described(paired_difference([a for a, _ in scored], [b for _, b in scored]))
         score |= {"wins": sum(a > b for a, b in scored), "losses": sum(a < b for a, b in scored)}
     if targets := [(a, b) for a, b in pairs if a["target_tokens"] and b["target_tokens"]]:
         shares = zip(_loss_shares([a for a, _ in targets]), _loss_shares([b for _, b in targets]), strict=True)
-        loss = _described(student_difference([a - b for a, b in shares]))
+        loss = described(student_difference([a - b for a, b in shares]))
     return {"difference": score, "loss_difference": loss}
 
 
-def _loss_shares(results: list[Json]) -> list[float]:
-    """A value for each row, whose mean is the loss per token, and whose spread is that ratio's (the delta method)."""
-    tokens = sum(result["target_tokens"] for result in results)
-    if not tokens:
+def ratio_shares(rates: list[float], weights: list[int]) -> list[float]:
+    """A value for each row, whose mean is the weighted rate, and whose spread is that ratio's (the delta method)."""
+    if not (total := sum(weights)):
         return []
-    loss = math.fsum(result["loss"] * result["target_tokens"] for result in results) / tokens
-    return [loss + (result["loss"] - loss) * result["target_tokens"] * len(results) / tokens for result in results]
+    pairs = list(zip(rates, weights, strict=True))
+    whole = math.fsum(rate * weight for rate, weight in pairs) / total
+    return [whole + (rate - whole) * weight * len(pairs) / total for rate, weight in pairs]
 
 
-def _described(paired: Paired) -> Json:
-    interval = _bounds(paired.low, paired.high)
+def _loss_shares(results: list[Json]) -> list[float]:
+    return ratio_shares([result["loss"] for result in results], [result["target_tokens"] for result in results])
+
+
+def described(paired: Paired) -> Json:
+    interval = bounds(paired.low, paired.high)
     return {"mean": paired.difference, "interval": interval, "p_value": paired.p_value, "rows": paired.count}
 
 
-def _bounds(low: float | None, high: float | None) -> list[float] | None:
+def bounds(low: float | None, high: float | None) -> list[float] | None:
     return None if low is None or high is None else [low, high]

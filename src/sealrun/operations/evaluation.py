@@ -21,6 +21,8 @@ from sealrun.operations.saved_models import (
     prompting,
     trained_prompts,
 )
+from sealrun.operations.speech import evaluate_speech
+from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, validate
 from sealrun.plans.methods.base import check_rows
 from sealrun.plans.pins import ModelPin
@@ -66,6 +68,19 @@ def evaluate(
         check_destination(out)
     names = [named_model(name, allow_download) for name in (model, against) if name is not None]
     pins = [pin_saved(name) for name in names]
+    if scorer == "wer" or any(map(saved_speech, pins)):
+        named = [(str(name.name), pin) for name, pin in zip(names, pins, strict=True)]
+        report = evaluate_speech(
+            named,
+            request.data,
+            scorer,
+            overrides,
+            allow_download,
+            progress,
+            max_rows=max_rows,
+            max_frames=max_new_tokens,
+        )
+        return _written(report, out)
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
     judge = load_scorer(request.scorer) if request.scorer else None
     rows = _open_rows(request.data, prompting(pins, overrides).data, pins, judge)
@@ -86,9 +101,7 @@ def evaluate(
         if any(a["target_tokens"] != b["target_tokens"] for a, b in zip(results, theirs, strict=True)):
             notes.append("The two models cut the targets into other tokens, so their losses are not comparable.")
         results = [ours | {"against": _without_row(found)} for ours, found in zip(results, theirs, strict=True)]
-    if out is not None:
-        write_results(out, results)
-    return report | {"notes": notes, "results_file": out and str(out), "results": results}
+    return _written(report | {"notes": notes, "results": results}, out)
 
 
 def evaluate_rows(
@@ -117,6 +130,12 @@ def default_results_file(model: str, data: str, *arguments: object) -> Path:
     names = [re.sub(r"[^\w-]+", "_", Path(name).resolve().name.partition(".json")[0])[:60] for name in (model, data)]
     key = hash_value(repr([Path(model).resolve(), Path(data).resolve(), *arguments]))
     return (run.parent if run else Path()) / "evaluations" / f"{'-'.join(names)}-{key[:8]}.jsonl"
+
+
+def _written(report: Json, out: Path | None) -> Json:
+    if out is not None:
+        write_results(out, report["results"])
+    return report | {"results_file": out and str(out)}
 
 
 def _open_rows(source: Source, settings: DataSettings, pins: list[ModelPin], scorer: Scorer | None) -> Dataset[Row]:

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from sealrun.data.settings import DataSettings
+from sealrun.errors import InputError
 from sealrun.operations.planning import require_whole
+from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, override, validate
 from sealrun.plans.pins import ModelPin, pin_model
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
@@ -56,6 +58,9 @@ def prompting(pins: list[ModelPin], overrides: Overrides | None) -> Prompting:
 
 
 def open_candidate(pin: ModelPin, settings: Prompting, *, uses_tools: bool, use_cpu: bool = False) -> "Candidate":
+    if pin.weights and saved_speech(pin):
+        raise InputError(f"{pin.weights.name} is a speech model, and writes no text. Use `sealrun speak`.")
+
     from sealrun.evaluation.candidate import Candidate
     from sealrun.models.rendering import load_renderer
 

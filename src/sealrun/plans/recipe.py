@@ -1,9 +1,8 @@
 """The one recipe schema."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from sealrun.data.settings import DataSettings, Source
 from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
@@ -14,24 +13,13 @@ from sealrun.settings import (
     Count,
     Fraction,
     LocalPath,
+    ModelName,
     Name,
     NonNegative,
     Positive,
     Section,
     Text,
-    beside_document,
 )
-
-
-def _folder_or_hub_name(value: str, info: ValidationInfo) -> str:
-    if info.context is None:  # read back from a plan, where this was settled
-        return value
-    path = beside_document(value, info)
-    return path if value.startswith((".", "/", "~")) or value.count("/") > 1 or Path(path).exists() else value
-
-
-ModelName = Annotated[Text, AfterValidator(_folder_or_hub_name)]
-"""An absolute path, or else a name on the Hub."""
 
 
 class ModelSettings(Section):

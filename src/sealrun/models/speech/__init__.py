@@ -1,0 +1,1 @@
+"""A speech model: a codec, a language model as the backbone, and a talker."""

@@ -1,0 +1,71 @@
+"""Speech: rows of text and audio, a pinned codec, and a fixed form of prompt."""
+
+import math
+from functools import cached_property
+
+from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.settings import Source
+from sealrun.data.speech import Spoken, Utterance
+from sealrun.errors import InputError
+from sealrun.plans.codecs import FORMAT, Codec, pin_codec, saved_speech
+from sealrun.plans.difference import differences
+from sealrun.plans.methods.base import Method
+from sealrun.plans.pins import ModelPin
+from sealrun.plans.plan import Plan
+from sealrun.plans.recipe import Recipe
+from sealrun.plans.speech import SpeechSettings
+from sealrun.storage import Json
+
+_EXAMPLES = 5
+
+
+class Speech(Method):
+    def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
+        super().__init__(recipe, earlier)
+        self.settings = recipe.speech or SpeechSettings()
+        if recipe.evaluation and recipe.evaluation.scorer:
+            raise InputError(
+                "A speech run measures its held-out loss, and has no evaluation.scorer. Remove it, and score the "
+                "finished run with `sealrun eval RUN --data FILE --scorer wer`."
+            )
+        given = {f"data.{key}": getattr(recipe.data, key) for key in ("tools", "system", "plain_text")}
+        given["chat_template_kwargs"] = recipe.chat_template_kwargs.model_dump(exclude_none=True)
+        if unused := [key for key, value in given.items() if value]:
+            raise InputError(f"{unused[0]} is for conversations, and method is speech. Remove it.")
+
+    @cached_property
+    def codec(self) -> Codec:
+        ours, commit = self.settings.codec, None
+        if self.earlier and "codec" in self.earlier.details:
+            theirs = (self.earlier.recipe.speech or SpeechSettings()).codec
+            if (ours.name, ours.revision) == (theirs.name, theirs.revision):
+                commit = self.earlier.details["codec"].get("commit")
+        return pin_codec(ours, commit)
+
+    def open(self, source: Source) -> Dataset[Utterance]:
+        return open_dataset(source, self.recipe.data, Spoken(self.codec.code_format, self.settings.fields))
+
+    def audio_hours(self, rows: Dataset[Utterance]) -> float:
+        return math.fsum(row.clip.seconds for row in rows) / 3600
+
+    def details(self, model: ModelPin, earlier: Json | None) -> Json:
+        talker = self.settings.talker.model_dump(exclude_defaults=True)
+        if saved := saved_speech(model):
+            had = {"codec": saved.codec.identity, "talker": saved.talker.model_dump()}
+            wanted = {"codec": self.codec.identity, "talker": saved.talker.model_dump() | talker}
+            if changes := differences(had, wanted):
+                raise InputError(
+                    "\n  ".join(["The model already speaks, and its talker goes on, but speech differs:", *changes])
+                    + "\nSet those keys as the model has them."
+                )
+        prompt = {"format": FORMAT, "fields": self.settings.fields}
+        return {"codec": self.codec.identity, "prompt": prompt, "talker": talker}
+
+    def shared_prompts(self, rows: Dataset[Utterance], evaluation: Dataset[Utterance]) -> tuple[int, list[str]]:
+        """A text that is said anew is fair to hold out. Only the same recording is not."""
+        held_out = {key: number for number, key in enumerate(evaluation.prompt_keys())}
+        pairs = list(
+            {held_out[key]: number for number, key in enumerate(rows.prompt_keys()) if key in held_out}.items()
+        )
+        lines = [f"{evaluation[a].place} and {rows[b].place}: the same recording" for a, b in pairs[:_EXAMPLES]]
+        return len(pairs), lines
