@@ -33,9 +33,11 @@ class LanguageObjective(Objective):
     def fresh_model(self) -> Any:
         """As it is before the first update, in fp32 on the CPU."""
         model = load_model(self.plan.model, torch.device("cpu"), self.recipe.seed)
-        if len(self.tokenizer) > (entries := len(model.get_input_embeddings().weight)):
+        # Not all the added tokens: a text model can lack the image token of the tokenizer that its family shares.
+        needed = max([self.tokenizer.vocab_size, *(token + 1 for token in self.stop_ids)])
+        if needed > (entries := len(model.get_input_embeddings().weight)):
             raise InputError(
-                f"The tokenizer has {len(self.tokenizer):,} tokens, and the model embeds {entries:,}. "
+                f"The tokenizer has {needed:,} tokens, and the model embeds {entries:,}. "
                 "Use the model's own tokenizer, or raise its vocab_size."
             )
         return add_adapter(model, self.recipe.lora, self.recipe.seed) if self.recipe.lora else model
