@@ -4,7 +4,6 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
-from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -63,9 +62,9 @@ class Contender:
     def our_updates(self) -> None:
         with deterministic():
             training = Training(self.plan, Workers(self.device), {}, say_nothing)
-            for step in count(1):
-                is_sft = self.plan.recipe.method == "sft"
-                operations = needed_operations(training.objective.module, self.sequences(step)) if is_sft else 0
+            network, is_sft = training.objective.module, self.plan.recipe.method == "sft"
+            needed = [needed_operations(network, self.sequences(step)) if is_sft else 0 for step in range(1, 17)]
+            for step, operations in enumerate(needed, 1):
                 self.wait()
                 [line] = training.advance(step).logs["metrics.jsonl"]
                 if line.get("no_signal_share"):

@@ -116,7 +116,7 @@ class TreeLayout:
         depths = np.concatenate([np.arange(offset), np.array(tree.depths) + offset])
         ends = np.concatenate([np.full(offset, len(tree)), tree.ends]) + offset
         queries, keys, masks = [], [], []
-        for block in self._cut(window, size=256 if like.is_cpu else 1024):
+        for block in self._cut(window, size=96 if like.is_cpu else 1024):
             nodes = np.arange(block.start, block.stop) + offset
             # In depth-first order, an ancestor of any node of a block is in it, or is one of its first node.
             seen = np.concatenate([np.arange(offset), tree.ancestors(block.start) + offset, nodes])

@@ -1,0 +1,60 @@
+"""Gradients by a network, and by the model's own forward pass to compare them with."""
+
+import random
+
+import pytest
+import torch
+
+from sealrun.models.lora import add_adapter
+from sealrun.models.sequences import Sequence
+from sealrun.plans.recipe import LoraSettings
+from support.tiny import VOCABULARY
+
+
+def branching(seed=0):
+    """Two prompts under one long prefix, a repeated row, a row inside another, and a long one that shares nothing."""
+    draw = random.Random(seed)
+
+    def text(length):
+        return [draw.randrange(VOCABULARY) for _ in range(length)]
+
+    system = text(40)
+    prompts = [system + text(20), system + text(17)]
+    rows = [(prompt, text(draw.randint(3, 25))) for prompt in prompts for _ in range(3)]
+    rows += [rows[0], (rows[1][0], rows[1][1][:2]), (text(5), text(300)), (system, text(290))]
+    return [Sequence(prompt + end, list(range(len(prompt), len(prompt + end)))) for prompt, end in rows]
+
+
+def with_adapter(model):
+    model = add_adapter(model, LoraSettings(r=4, alpha=8), seed=0)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def gradient(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def one_row_at_a_time(model, sequences, temperature=1.0):
+    total = 0.0
+    for weight, (ids, trained) in enumerate(sequences, 1):
+        logprobs = (model(torch.tensor([ids], device=model.device)).logits[0] / temperature).log_softmax(-1)
+        loss = -weight * logprobs[[place - 1 for place in trained], [ids[place] for place in trained]].sum()
+        loss.backward()
+        total += loss.item()
+    return total, gradient(model)
+
+
+def through(network, sequences, temperature=1.0):
+    def loss(indexes, logprobs):
+        weights = [index + 1.0 for index in indexes for _ in sequences[index].trained]
+        return -(logprobs.new_tensor(weights) * logprobs).sum()
+
+    return network.backward(sequences, loss, temperature), gradient(network.model)
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert found[0] == pytest.approx(expected[0], rel=tolerance)
+    assert (found[1] - expected[1]).norm() <= tolerance * expected[1].norm()
