@@ -11,7 +11,8 @@ from sealrun.storage import Json, cache_folder, hash_file, write_json, write_tex
 FIXED_FILES = Path(__file__).parents[2] / "shared" / "bench"
 MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "allow_download": True}
 ROWS_PER_UPDATE, GENERATIONS, COMPLETION_TOKENS, GREEDY_ROWS = 16, 8, 80, 32
-_WORDS = ["time", "year", "people", "way", "day", "thing", "world", "life", "hand", "part", "child", "eye", "place", "work", "week", "case", "point", "number", "group"]
+_TEXT = "time year people way day thing world life hand part child eye place work week case point number group"
+_WORDS = _TEXT.split()
 
 
 def likeness(completions: list[Any], solution: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
