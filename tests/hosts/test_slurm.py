@@ -131,3 +131,14 @@ def test_the_drill_lists_its_allocations(tmp_path):
         ("restart 0", 0),
         ("restart 1", 20),
     ]
+
+
+@pytest.mark.slow
+def test_a_smoke_run_for_32_nodes_passes_on_two_with_no_go(tmp_path, jobs):
+    recipe = write_recipe(tmp_path, slurm={"nodes": 32, "time": "20:00"}, runtime={"require_go": True})
+    submitted = sealrun("train", recipe, "--smoke", "--on", "slurm", "--json").json
+    jobs.append(submitted["job_id"])
+    wait_until_gone(submitted["job_id"])
+    log = Path(submitted["log"])
+    assert "smoke passed" in log.read_text() and "on 2 workers" in log.read_text(), log.read_text()
+    assert list(tmp_path.glob("run*/")) == [log.parents[1]] and len(events(log.parents[1], "resumed")) == 1

@@ -69,6 +69,22 @@ def test_a_single_dataset_with_a_split_is_rehearsed(tmp_path, method):
     assert bool(smoke["rehearsal"]["notes"]) == (method == "grpo")  # random weights earn no reward
 
 
+def test_decentralized_pretraining_on_short_documents_is_rehearsed_with_a_window_for_every_model(tmp_path):
+    settings = {"max_steps": None, "max_tokens": 10**6, "max_length": 256, "global_batch_size": 90}
+    keys = {"method": "pretrain", "lora": None, "decentralized": {"num_models": 9, "topology": "complete"}}
+    rows = [{"text": str(n)} for n in range(600)]
+    recipe = write_recipe(tmp_path, rows=rows, training=settings, slurm={"nodes": 9}, **keys)
+    verdict = rehearse(recipe, "smoke")["rehearsal"]
+    assert (verdict["global_batch_size"], verdict["resumed_after"]) == (9, [1])
+    assert rehearsal.prepare(recipe, None, "smoke", on_slurm=True).plan.recipe.slurm.nodes == 3
+
+
+@pytest.mark.slow
+def test_a_ladder_on_the_trl_engine_is_rehearsed(tmp_path):
+    verdict = rehearse(write_ladder(tmp_path, runtime={"engine": "trl"}), "smoke")["rehearsal"]
+    assert ([stage["updates"] for stage in verdict["stages"]], verdict["resumed_after"]) == ([2, 2, 2], [3])
+
+
 def test_ranks_that_a_launcher_started_resume_together_and_reach_the_bits_of_an_unbroken_run(tmp_path):
     recipe = write_ladder(tmp_path, sizes=(9, 9))
     result = on_ranks(2, "train", recipe, "--smoke", "--json").json

@@ -13,8 +13,6 @@ _UPDATES = {"smoke": 2, "canary": 1}
 _SEQUENCES_PER_WORKER = {"smoke": 4, "canary": 16}
 _SAMPLE_ROWS = 64
 _HELD_OUT_ROWS = {"smoke": 8, "canary": 32}
-_NODES = 2
-"""The fewest that put the network between nodes to the test."""
 
 
 def derive(production: Plan, kind: Kind, workers: int, setting: Json) -> Plan:
@@ -34,12 +32,18 @@ def derive(production: Plan, kind: Kind, workers: int, setting: Json) -> Plan:
 def cluster_workers(production: Plan) -> int:
     """How many workers a rehearsal gets from Slurm."""
     slurm = production.recipe.slurm
-    return min(slurm.nodes, _NODES) * slurm.workers_per_node if slurm else 1
+    return _nodes(production.recipe) * slurm.workers_per_node if slurm else 1
 
 
 def production_workers(production: Plan, workers: int) -> int:
     """With no `slurm` section to say otherwise, the full run is taken to have the rehearsal's workers."""
     return production.recipe.slurm.workers if production.recipe.slurm else workers
+
+
+def _nodes(recipe: Recipe) -> int:
+    """The fewest that put the network to the test. Decentralized models must still be shared equally."""
+    nodes = recipe.slurm.nodes if recipe.slurm else 1
+    return next((count for count in range(2, nodes) if not recipe.decentralized or nodes % count == 0), nodes)
 
 
 def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
@@ -48,8 +52,8 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
     for stage in recipe["stages"]:
         stage.update(epochs=None, max_steps=_UPDATES[kind])
         if kind == "smoke":
-            # However short the documents of pretraining are, they must fill one window.
-            sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch, production.details.get("tokens_per_row", 0))
+            # However short the documents of pretraining are, they must fill one window, also after a split.
+            sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch, 2 * production.details.get("tokens_per_row", 0))
             stage["max_rows"] = min(stage["max_rows"] or sample, sample)
     recipe["training"].update(
         max_steps=None,
@@ -68,7 +72,7 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
     recipe["checkpoint"].update(every_steps=None, remote=None)
     recipe["runtime"].update(require_go=False, max_wall_seconds=None)
     if slurm := recipe["slurm"]:
-        slurm["nodes"] = min(slurm["nodes"], _NODES)
+        slurm["nodes"] = _nodes(production.recipe)
     return Recipe.model_validate(recipe)
 
 
