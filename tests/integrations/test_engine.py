@@ -13,6 +13,7 @@ from support import processes
 from support.in_process import command
 from support.recipes import read_lines, sums, training_lines, write_recipe, write_rows
 from support.tiny import save_tiny_model
+from transformers import AutoModelForCausalLM
 
 import sealrun
 from sealrun.models.generation import Completion
@@ -56,7 +57,7 @@ def ladder_keys(folder):
     return {
         "dataset": None,
         "stages": [{"name": name, "dataset": f"{name}.jsonl", "epochs": 1} for name in ("train", "long", "talk")],
-        "training": settings | {"adam_epsilon": 1e-5},
+        "training": settings | {"adam_epsilon": 1e-5, "use_cpu": True},
         "data": {"overlong": "drop"},
         "evaluation": {"dataset": "dev.jsonl", "scorer": "exact", "max_new_tokens": 3, "every_steps": 2},
     }
@@ -122,6 +123,8 @@ def test_a_model_whose_files_name_its_weights_otherwise_resumes_too(tmp_path, mo
     unbroken = run(write_recipe(tmp_path, "unbroken", **keys))
     run(write_recipe(tmp_path, **keys), pause_after=2)
     assert run(write_recipe(tmp_path, **keys))["weights_sha256"] == unbroken["weights_sha256"]
+    folders = ("run/model", "run/checkpoints/step-00000004")
+    torch.testing.assert_close(*(AutoModelForCausalLM.from_pretrained(tmp_path / f).state_dict() for f in folders))
 
 
 def test_the_best_checkpoint_can_be_the_final_model(tmp_path):
@@ -155,6 +158,24 @@ def test_a_signal_pauses_the_command_and_it_sends_no_telemetry(tmp_path, monkeyp
 
 
 @pytest.mark.slow
+def test_kills_during_saves_leave_the_same_weights_and_rollouts(tmp_path):
+    keys = grpo_keys(tmp_path, num_train_epochs=3) | {"runtime": TRL, "checkpoint": {"every_steps": 1}}
+    unbroken = run(write_recipe(tmp_path, "unbroken", **keys))
+    recipe = write_recipe(tmp_path, **keys)
+    for step in (2, 5):
+        started = processes.Command("train", recipe)
+        started.wait_until((tmp_path / f"run/.trainer.partial/checkpoint-{step}").exists).send(signal.SIGKILL)
+        assert started.wait().status == -signal.SIGKILL
+    assert run(recipe)["weights_sha256"] == unbroken["weights_sha256"]
+    assert (tmp_path / "run/rollouts.jsonl").read_bytes() == (tmp_path / "unbroken/rollouts.jsonl").read_bytes()
+    assert sealrun.verify(tmp_path / "run")["ok"]
+
+
+def test_a_smoke_run_pauses_and_resumes_on_trl(tmp_path):
+    assert command("train", write_recipe(tmp_path, runtime=TRL), "--smoke", "--json").json["status"] == "completed"
+
+
+@pytest.mark.slow
 def test_three_workers_train_as_one_does_and_resume_to_the_same_bits(tmp_path):
     keys = ladder_keys(tmp_path) | {"lora": None}
     run(write_recipe(tmp_path, "ours", **keys))
@@ -169,7 +190,7 @@ def test_three_workers_train_as_one_does_and_resume_to_the_same_bits(tmp_path):
 
 @pytest.mark.slow
 def test_grpo_on_two_workers_takes_the_updates_of_one_on_its_rollouts(tmp_path, monkeypatch):
-    keys = grpo_keys(tmp_path, loss_type="grpo", adam_epsilon=1e-5)
+    keys = grpo_keys(tmp_path, loss_type="grpo", adam_epsilon=1e-5, use_cpu=True)
     assert run(write_recipe(tmp_path, runtime=TRL, **keys), workers=2)["status"] == "completed"
     drawn = iter(read_lines(tmp_path / "run/rollouts.jsonl"))
 

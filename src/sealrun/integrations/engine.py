@@ -2,9 +2,10 @@
 
 import logging
 import math
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def drive_trl(job: Job, plan: Plan, *, host: Host, workers: Workers, progress: P
             with suppress(OSError):
                 (plan.folder / SCRATCH).rmdir()
 
-    with _quiet():
+    with _quiet(), redirect_stdout(sys.stderr):
         return supervise(session, run)
 
 

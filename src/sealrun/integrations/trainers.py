@@ -2,8 +2,9 @@
 
 import copy
 import os
+import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from datasets import Dataset
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from trl.trainer.utils import add_fused_lm_head
 
 from sealrun.models.generation import Completion
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
 from sealrun.training.objectives.chat import ChatObjective
 from sealrun.training.schedule import rate_factor
+
+with redirect_stdout(sys.stderr):  # TRL prints while it is imported, and standard output belongs to --json
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+    from trl.trainer.utils import add_fused_lm_head
 
 SCRATCH = ".trainer.partial"
 """The Trainer's output_dir, in the run's folder. A checkpoint lies there only until it is sealed."""
@@ -66,7 +69,7 @@ class Planned(Trainer):  # type: ignore[misc]
 
 class PlannedSft(Planned, SFTTrainer):  # type: ignore[misc]
     def __init__(self, objective: ChatObjective) -> None:
-        config = _config(SFTConfig, objective, dataset_kwargs={"skip_prepare_dataset": True})
+        config = _config(SFTConfig, objective, pad_to_multiple_of=None, dataset_kwargs={"skip_prepare_dataset": True})
         unused = Dataset.from_list([{"input_ids": [0, 0], "labels": [IGNORED, 0]}])
         super().__init__(objective.network.model, config, train_dataset=unused, processing_class=_tokenizer(objective))
         self.plan = objective.plan
@@ -81,6 +84,7 @@ class PlannedGrpo(Planned, GRPOTrainer):  # type: ignore[misc]
             objective,
             # With beta above 0 TRL would load a reference by the model's name, past the plan's pin.
             beta=0.0,
+            pad_to_multiple_of=2,  # TRL's mean KL ignores the mask of a batch that is one token wide
             per_device_train_batch_size=training.num_generations,
             generation_kwargs={"eos_token_id": objective.stop_ids or None},
             **training.model_dump(include={"num_generations", "max_completion_length", "temperature", "loss_type"}),
@@ -149,7 +153,6 @@ def _config(kind: Any, objective: ChatObjective, **own: Any) -> Any:
         activation_checkpointing=recipe.training.gradient_checkpointing,
         activation_checkpointing_kwargs={"use_reentrant": False},
         router_aux_loss_coef=0.0,
-        pad_to_multiple_of=None,
         # Otherwise DDP regroups the gradients after a start's first update, and a resume would sum in another order.
         ddp_find_unused_parameters=True,
         save_strategy="no",
