@@ -12,7 +12,7 @@ from support.recipes import sums, write_recipe, write_rows
 from support.steppers import events, source_environment, toy_job, wait_for
 
 from sealrun.errors import InputError, SealrunError
-from sealrun.hosts.slurm import slurm_status, submit
+from sealrun.hosts.slurm import slurm_status, status_with_job, submit
 from sealrun.hosts.slurm_jobs import accounting, call, is_queued
 from sealrun.plans.cluster import SlurmSettings
 from sealrun.runs.status import run_status
@@ -116,6 +116,13 @@ def test_an_allocation_too_short_to_seal_anything_does_not_requeue_for_ever(tmp_
     job_id = submit_toy(jobs, tmp_path, code="{'status': 'paused'}")
     wait_until_gone(job_id)
     assert "Raise slurm.time" in (tmp_path / f"slurm/{job_id}.log").read_text()
+
+
+def test_status_shows_a_job_that_still_waits(tmp_path, jobs):
+    job_id = submit_toy(jobs, tmp_path, settings=SlurmSettings(options=["--hold"]))
+    status = status_with_job(tmp_path)
+    assert (status["status"], status["total_updates"]) == ("submitted", 9000)
+    assert status["slurm"] == {"id": job_id, "state": "PENDING", "queued": True}
 
 
 def test_a_job_that_slurm_refuses_is_bad_input(tmp_path, jobs):

@@ -15,7 +15,7 @@ def test_the_recipes_settings_reach_the_header(tmp_path):
     settings = SlurmSettings(
         nodes=32, gpus_per_node=4, time="12:00:00", partition="p", account="a", options=["--mem=0"]
     )
-    header = {line for line in batch_script(toy_job(tmp_path), settings, ["true"]).splitlines()}
+    header = set(batch_script(toy_job(tmp_path), settings, ["true"]).splitlines())
     wanted = "nodes=32 ntasks-per-node=4 gpus-per-node=4 time=12:00:00 partition=p account=a mem=0 signal=USR1@600"
     assert {f"#SBATCH --{option}" for option in [*wanted.split(), "requeue", "open-mode=append"]} <= header
     assert settings.workers == 128

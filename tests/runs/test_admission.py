@@ -6,6 +6,7 @@ from support.steppers import Heard, Toy, contents, events, flip_bit, raising, ru
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.runs.driver import drive
+from sealrun.runs.host import Host
 from sealrun.runs.status import run_status
 from sealrun.runs.verify import verify_run
 
@@ -101,6 +102,17 @@ def test_an_allocation_pauses_before_its_budget_is_spent(tmp_path, clock):
     result = run_toy(tmp_path, toy=slow_toy(clock, 30), max_invocation_seconds=100.0, invoked=began)
     assert (result["reason"], result["sealed_step"]) == ("runtime.max_invocation_seconds", 3)
     assert time.time() - began < 100
+
+
+def test_the_budget_leaves_time_for_the_upload(tmp_path, clock):
+    host = Host()
+    host.upload_seconds = lambda: 10.0
+    assert (
+        run_toy(tmp_path, toy=slow_toy(clock, 30), host=host, max_invocation_seconds=100.0, invoked=time.time())[
+            "steps"
+        ]
+        == 2
+    )
 
 
 def test_a_budget_below_one_update_still_makes_progress(tmp_path):

@@ -17,10 +17,9 @@ Run = Annotated[Path, typer.Argument(help="A run's folder.")]
 @commands.command()
 def status(run: Run, as_json: JsonFlag = False) -> None:
     """Show where a run stands."""
-    from sealrun.hosts.slurm import slurm_status
-    from sealrun.runs.status import run_status
+    from sealrun.hosts.slurm import status_with_job
 
-    show(run_status(run) | {"slurm": slurm_status(run)}, as_json, _describe_status)
+    show(status_with_job(run), as_json, _describe_status)
 
 
 @commands.command()

@@ -1,6 +1,7 @@
 """The base of hosts that keep a copy: one background thread, which always sends the newest state."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ class CopyingHost(Host):
         self.notify: Notify = say_nothing
         self._changed = threading.Condition()
         self._asked = self._tried = 0
+        self._longest = 0.0
         self._in_use: set[int] = set()
         self._failing = self._closed = False
         self._thread = threading.Thread(target=self._work, name="uploader", daemon=True)
@@ -32,6 +34,9 @@ class CopyingHost(Host):
         self.notify = notify
         self._was_failing = bool(copy_problem(read_lines(self.job.folder / EVENTS)))
         self._thread.start()
+
+    def upload_seconds(self) -> float:
+        return self._longest
 
     def publish(self) -> None:
         with self._changed:
@@ -64,7 +69,9 @@ class CopyingHost(Host):
                 with self._changed:
                     snapshot = take_snapshot(self.job)
                     self._in_use = {seal.step for seal in snapshot.checkpoints}
+                began = time.monotonic()
                 self.send(snapshot)
+                self._longest = max(self._longest, time.monotonic() - began)
                 if self._failing or self._was_failing:
                     self._failing = self._was_failing = False
                     self.notify("copy_recovered", f"The copy in {self.place} is up to date again.")

@@ -34,6 +34,9 @@ class Several(Host):
         for host in self._hosts:
             host.open(notify)
 
+    def upload_seconds(self) -> float:
+        return max((host.upload_seconds() for host in self._hosts), default=0.0)
+
     def describe(self) -> Json:
         return {key: value for host in self._hosts for key, value in host.describe().items()}
 

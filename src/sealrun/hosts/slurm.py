@@ -14,6 +14,7 @@ from sealrun.runs.host import Host
 from sealrun.runs.job import Job
 from sealrun.runs.lock import take_lock
 from sealrun.runs.logs import read_lines
+from sealrun.runs.status import run_status
 from sealrun.runs.verify import require_finished, stored_result
 from sealrun.storage import Json, read_json, timestamp, write_json, write_text
 
@@ -124,34 +125,41 @@ def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:
     admission.require_startable(job)
     lock = take_lock(job.folder)
     try:
-        if (earlier := _submitted(job.folder)) and is_queued(earlier):
+        if (earlier := _submission(job.folder).get("job_id")) and is_queued(earlier):
             raise InputError(f"{job.folder} is already queued as job {earlier}. Wait for it, or: scancel {earlier}")
         write_text(logs / "job.sh", script)
     finally:
         lock.release()
     job_id = submit_script(script)
-    write_json(logs / _SUBMISSION, {"format": 1, "job_id": job_id, "plan_id": job.plan_id, "submitted": timestamp()})
+    planned = {key: job.plan[key] for key in ("plan_id", "total_updates", "stages")}
+    write_json(logs / _SUBMISSION, {"format": 1, "job_id": job_id, "submitted": timestamp(), **planned})
     return {"status": "submitted", "plan_id": job.plan_id, "job_id": job_id, "log": str(logs / f"{job_id}.log")}
 
 
-def _submitted(run: Path) -> str | None:
+def _submission(run: Path) -> Json:
     path = run / layout.SLURM / _SUBMISSION
-    return str(read_json(path, newest_format=1).get("job_id")) if path.exists() else None
+    return read_json(path, newest_format=1) if path.exists() else {}
 
 
 def slurm_status(run: Path) -> Json | None:
-    """The job that the run was last submitted as, or else the one that it last started in."""
-    starts = [event for event in read_lines(run / layout.EVENTS) if event.get("kind") in {"started", "resumed"}]
-    job_id = _submitted(run) or (starts[-1].get("slurm_job") if starts else None)
-    return job_state(job_id) if job_id else None
+    """The job that the run was last submitted as or, if that is more recent, the one that it last started in."""
+    submission = _submission(run)
+    jobs = [(submission["submitted"], submission["job_id"])] if submission else []
+    jobs += [(event["time"], event["slurm_job"]) for event in read_lines(run / layout.EVENTS) if "slurm_job" in event]
+    return job_state(max(jobs)[1]) if jobs else None
+
+
+def status_with_job(run: Path) -> Json:
+    return run_status(run, planned=_submission(run)) | {"slurm": slurm_status(run)}
 
 
 class SlurmHost(Host):
     """Slurm speaks through signals, and the batch script does the requeuing, so this only names the allocation."""
 
     def describe(self) -> Json:
+        array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         return {
-            "slurm_job": os.environ["SLURM_JOB_ID"],
+            "slurm_job": f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"],
             "slurm_restart": int(os.environ.get("SLURM_RESTART_COUNT") or 0),
             "slurm_nodes": os.environ.get("SLURM_JOB_NODELIST"),
         }

@@ -10,6 +10,10 @@ from sealrun.storage import Json
 class Host:
     """A plain machine, which asks nothing and keeps no copy. Only the leading worker calls its host."""
 
+    def upload_seconds(self) -> float:
+        """The longest that copying a checkpoint has taken."""
+        return 0.0
+
     def open(self, notify: Notify) -> None:
         """The first call. `notify` may be called from any thread."""
 

@@ -106,7 +106,7 @@ def _salvage(path: Path, step: int, quarantine: Quarantine) -> None:
     with staged(path) as partial, partial.open("wb") as file:
         for line in read_lines(path):
             if not isinstance(line.get("step"), int) or line["step"] <= step:
-                file.write(encode([line]))
+                file.write(json.dumps(line).encode() + b"\n")
         quarantine.take(path)
 
 

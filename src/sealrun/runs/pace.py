@@ -49,10 +49,10 @@ class Pace:
         steps, seconds = self._job.checkpoint.every_steps, self._job.checkpoint.every_seconds
         return bool(steps and step % steps == 0) or bool(seconds and time.monotonic() - self._last_seal >= seconds)
 
-    def allocation_is_ending(self) -> bool:
-        """Whether one more update, and then a seal, might not fit."""
+    def allocation_is_ending(self, upload_seconds: float) -> bool:
+        """Whether one more update, and then a seal and its upload behind those in flight, might not fit."""
         if (budget := self._job.max_invocation_seconds) is None:
             return False
-        # A twentieth is held back for what has not been timed: a first seal, the last upload, the exit.
-        needed = max(self._updates) + 2 * self.seal_seconds + budget / 20
+        # A twentieth is held back for what has not been timed: a first seal and upload, and the exit.
+        needed = max(self._updates) + 2 * (self.seal_seconds + upload_seconds) + budget / 20
         return time.time() - self._job.invoked + needed >= budget

@@ -11,7 +11,7 @@ import resource
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -97,7 +97,8 @@ class Session:
         self._progress.begin(self.step, self.job.total)
         self._cleanup.callback(self._progress.end)
         self._clock = time.monotonic()
-        return self._agreed(lambda: self._lead_reason(fresh=True))
+        reasons = self.team.gather((self._lead_reason(fresh=True) if self._leads else None) or self.signals.received)
+        return self._first(reasons)
 
     def log(self, step: int, update: Update) -> None:
         """Records update `step`. Another call for the same step adds to it."""
@@ -113,11 +114,11 @@ class Session:
         """What to do after the update that was just logged. It is the same on every worker."""
         ours = (self._keeper.seal_is_due(), self._lead_reason()) if self._leads else (False, None)
         answers = self.team.gather((ours[0], ours[1] or self.signals.received))
-        reason = next((reason for _, reason in answers if reason), None) if self.step < self.job.total else None
+        reason = self._first(reason for _, reason in answers)
         return Decision(seal=answers[0][0] or reason is not None, pause=reason)
 
-    def _agreed(self, lead_reason: Callable[[], str | None]) -> str | None:
-        reasons = self.team.gather((lead_reason() if self._leads else None) or self.signals.received)
+    def _first(self, reasons: Iterable[str | None]) -> str | None:
+        """After the last update nothing pauses: finishing is the quickest way out."""
         return next(filter(None, reasons), None) if self.step < self.job.total else None
 
     def _lead_reason(self, *, fresh: bool = False) -> str | None:
@@ -128,7 +129,7 @@ class Session:
         if reason := self._host.pause_reason():
             return reason
         # An invocation does at least one update, or a tight budget would requeue it for ever.
-        if not fresh and self._keeper.pace.allocation_is_ending():
+        if not fresh and self._keeper.pace.allocation_is_ending(self._host.upload_seconds()):
             return "runtime.max_invocation_seconds"
         return "requested" if not fresh and self.step == self.job.pause_after else None
 

@@ -10,11 +10,17 @@ from sealrun.runs.verify import stored_result
 from sealrun.storage import Json, read_json
 
 
-def run_status(folder: Path) -> Json:
-    """result.json, brought up to date. A run that says "running" and has no process is "interrupted"."""
-    layout.require_run(folder)
-    plan, live, result = read_json(folder / layout.PLAN), is_live(folder), stored_result(folder)
-    status = result.get("status", "running")
+def run_status(folder: Path, *, planned: Json | None = None) -> Json:
+    """result.json, brought up to date. A run that says "running" and has no process is "interrupted".
+
+    `planned` stands in for plan.json while a submitted run has not started.
+    """
+    started = not planned or (folder / layout.PLAN).exists()
+    if started:
+        layout.require_run(folder)
+    plan = read_json(folder / layout.PLAN) if started else planned or {}
+    live, result = is_live(folder), stored_result(folder)
+    status = result.get("status", "running" if started else "submitted")
     if status != "completed" and live:
         status, result = "running", {key: value for key, value in result.items() if key not in ("error", "reason")}
     elif status == "running":
