@@ -18,12 +18,11 @@ from sealrun.storage import Json
 from sealrun.sweeps.launches import new_launch
 from sealrun.sweeps.planning import prepare
 
-UPDATES = 3113  # as in the reference experiment, so that each run has a log of that length to hash
-_LINE = {"stage": "train", "loss": 3.6968822479248047, "grad_norm": 0.459825709231036, "learning_rate": 0.00997592363}
+_LOG = "x" * 450_000  # about 3,100 lines of metrics, as a run of the reference experiment has
 
 
 class _Logger:
-    """Writes a whole run's metrics in one update."""
+    """Logs, in one update, as many bytes as a long run does: the audit hashes them."""
 
     def __init__(self, plan: Plan) -> None:
         self.choices: Json = {}
@@ -41,9 +40,6 @@ class _Logger:
 
     def finish(self, model_folder: Path | None, best: Path | None) -> Json:
         return {"metrics": self.metrics}
-
-
-_LOG = "x" * (UPDATES * len(json.dumps(_LINE | {"step": 1000})))
 
 
 def _make_sweep(folder: Path, runs: int) -> Path:

@@ -120,7 +120,7 @@ def test_settings_that_share_their_seeds_do_not_count_as_more_seeds(cli):
         "\ufeff" + RUNS.replace("\n", "\r\n"),
         RUNS.replace(",", ";"),
         RUNS.replace(",", "\t"),
-        RUNS.replace(",", ", ").replace("seed, loss", "Seed, Loss"),
+        RUNS.replace(",", ", ").upper(),
         RUNS.replace("0.001", "1E-03").replace(",1,", ",1.0,"),
         "\n" + RUNS.replace("\n", ",,\n") + ",,,,\n",
         ",lr,seed,loss\n" + "".join(f"{n},{line}\n" for n, line in enumerate(RUNS.split()[1:])),
@@ -159,7 +159,13 @@ def test_a_run_on_record_with_no_result_is_listed_and_not_averaged(cli):
     Path("b.csv").write_text(RUNS)
     found = cli("compare", "a.csv", "b.csv", "--metric", "loss", "--json")
     reasons = [run["reason"] for run in found["unmatched"] if run["side"] == "a"]
+    assert "no result: 3 of A and 0 of B" in cli("compare", "a.csv", "b.csv", "--metric", "loss")
     assert (found["pairs"], reasons) == (1, ["no finite loss", "crashed", "no finite loss"])
+
+
+def test_a_summary_warns_of_a_column_that_splits_the_seeds(cli):
+    Path("a.csv").write_text("lr,runtime,seed,loss\n0.1,17,1,2\n0.1,19,2,3\n")
+    assert "If one of lr, runtime is no setting" in cli("summary", "a.csv", "--metric", "loss")
 
 
 def test_a_summary_does_not_guess_which_way_is_better(cli):

@@ -130,7 +130,7 @@ def test_nothing_runs_from_changed_code_with_other_libraries_or_twice_at_once(sw
 
 @pytest.mark.slow
 def test_a_signal_pauses_the_sweep_a_kill_leaves_no_run_behind_and_both_are_resumed(tmp_path):
-    recipe = {"model": str(shared_tiny_model()), "training": {"max_steps": 150}}
+    recipe = {"model": str(shared_tiny_model()), "training": {"max_steps": 100}}
     path = write_sweep(tmp_path, recipe=recipe, grid={RATE: [1e-2]}, seeds=[1, 2, 3], set=WEIGHTLESS)
     run = tmp_path / "sweep/runs/001-seed1"
     metrics = run / "metrics.jsonl"

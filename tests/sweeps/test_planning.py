@@ -104,6 +104,18 @@ def test_a_frozen_sweep_is_never_changed_but_its_slurm_settings_are_free(tmp_pat
     assert slurm_settings(sweep, path, ["slurm.partition=long"]).partition == "long"
 
 
+def test_running_again_says_which_edits_the_frozen_sweep_does_not_see(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def score(): pass")
+    path, said = write_sweep(tmp_path, recipe={"evaluation": {"split": 0.2, "scorer": "mine.py:score"}}), []
+    prepare(path), prepare(path, say=said.append)
+    assert said == []
+    (tmp_path / "mine.py").write_text("def score(): return 1")
+    write_rows(tmp_path / "train.jsonl", sums(11))
+    monkeypatch.setattr(planning, "source_hash", lambda: "newer")
+    prepare(path, say=said.append)
+    assert [Path(note.split()[1]).name for note in said] == ["Sealrun", "mine.py", "train.jsonl"]
+
+
 def test_a_confirmation_runs_the_best_settings_on_new_seeds_with_the_same_code(sweep, cli):
     confirmation = pretend_all(prepare_confirmation(sweep, 2, 4))
     found = cli("confirm", sweep.root, "--top", 2, "--seeds", 4, "--json")

@@ -54,7 +54,7 @@ def run(
 
     if dry_run:
         return show(preview(path, overrides or ()), as_json, sweep_output.planned)
-    sweep = prepare(path, overrides or ())
+    sweep = prepare(path, overrides or (), say)
     _start(sweep, slurm_settings(sweep, path, overrides or ()) if on is Place.slurm else None, jobs, as_json)
 
 

@@ -184,7 +184,7 @@ def _inputs(plan: Json) -> Iterator[tuple[str, str, str]]:
     for earlier in plan.get("lineage", []):
         yield "earlier run", f"plan {earlier['plan_id'][:12]}", earlier["weights_sha256"]
     for pin in [*plan.get("stages", []), plan.get("evaluation") or {}]:
-        yield from ((f"data: {pin.get('name', 'held out')}", *file) for file in pin.get("files", {}).items())
+        yield from ((f"data: {pin.get('name', 'held out')}", name, sha) for name, sha in pin.get("files", {}).items())
     yield from (("code", name, digest) for name, digest in plan.get("code", {}).items())
 
 

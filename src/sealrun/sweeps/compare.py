@@ -59,6 +59,7 @@ def compare(first: Path, second: Path, metric: str | None = None, vary: Sequence
         raise InputError(f"The sweeps select by {folders[0]} and by {folders[1]}. Choose one with --metric.")
     metric = metric or next(iter(folders), None)
     a, b = read_side(first, metric), read_side(second, metric)
+    b = _spelt_like(a, b)
     _require_known(vary, a, b)
     keys = [key for key in dict.fromkeys(a.keys + b.keys) if not _is_under(key, vary)]
     pairs, unmatched = _pair(_keyed(a, keys), _keyed(b, keys))
@@ -78,6 +79,7 @@ def compare(first: Path, second: Path, metric: str | None = None, vary: Sequence
         "overall": _overall(groups),
         "groups": groups,
         "unmatched": unmatched,
+        "without_result": {name: sum(run.value is None for run in side.records) for name, side in (("a", a), ("b", b))},
     }
 
 
@@ -88,6 +90,15 @@ def write_comparison(comparison: Json, folder: Path) -> list[Path]:
     write_groups(files[1], groups, _COLUMNS)
     write_json(files[2], comparison)
     return files
+
+
+def _spelt_like(a: Side, b: Side) -> Side:
+    """A column "LR" pairs with "lr"."""
+    names = {key.casefold(): key for key in a.keys}
+    keys = [key if key in a.keys else names.get(key.casefold(), key) for key in b.keys]
+    return replace(
+        b, records=[replace(r, settings=dict(zip(keys, r.settings.values(), strict=True))) for r in b.records]
+    )
 
 
 def _is_under(key: str, names: Sequence[str]) -> bool:

@@ -1,6 +1,6 @@
 """Plans the runs of a sweep, and freezes them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,11 @@ from sealrun.errors import InputError, near_miss
 from sealrun.operations.planning import plan_recipe
 from sealrun.plans.cluster import SlurmSettings
 from sealrun.plans.difference import differences
+from sealrun.plans.environment import source_hash
 from sealrun.plans.plan import Plan, define
 from sealrun.plans.recipe import Recipe
 from sealrun.runs.layout import NOT_CONTENT, is_unfinished
-from sealrun.storage import Json, hash_value, timestamp
+from sealrun.storage import Json, hash_file, hash_value, timestamp
 from sealrun.sweeps.definition import Protocol, expand, read_sweep
 from sealrun.sweeps.frozen import Sweep, freeze, is_sweep, open_sweep
 from sealrun.sweeps.records import describe
@@ -27,7 +28,7 @@ _OPTIMIZER_KEYS = {
 }
 
 
-def prepare(path: Path, overrides: Iterable[str] = ()) -> Sweep:
+def prepare(path: Path, overrides: Iterable[str] = (), say: Callable[[str], None] = lambda _: None) -> Sweep:
     """The frozen sweep of a sweep file, which is frozen now if it is new, or of a sweep's folder."""
     if path.is_dir():
         if list(overrides):
@@ -36,7 +37,15 @@ def prepare(path: Path, overrides: Iterable[str] = ()) -> Sweep:
     file, protocol = read_sweep(path, overrides)
     root = Path(file.output_dir)
     recipes = expand(file, protocol)
-    return existing(root, protocol) or freeze(root, protocol, _plan_all(protocol, recipes))
+    if sweep := existing(root, protocol):
+        sweep.require_whole()
+        for note in _drift(sweep, recipes):
+            say(f"note: {note}")
+        return sweep
+    plans = _plan_all(protocol, recipes)
+    for note in _notes(plans):
+        say(f"note: {note}")
+    return freeze(root, protocol, plans)
 
 
 def locate(path: Path) -> Sweep:
@@ -64,6 +73,26 @@ def slurm_settings(sweep: Sweep, path: Path, overrides: Iterable[str] = ()) -> S
     return recipe.slurm or SlurmSettings()
 
 
+def _notes(plans: list[Plan]) -> list[str]:
+    return list(dict.fromkeys(note for plan in plans for note in plan.notes))
+
+
+def _drift(sweep: Sweep, recipes: list[Recipe]) -> Iterator[str]:
+    """Edits that a user may expect to take effect, and that a frozen sweep does not see."""
+    if source_hash() != sweep.manifest.environment["sealrun_source"]:
+        yield "Sealrun has changed since this sweep was frozen. Its runs use the frozen copy."
+    names = {reward.name for recipe in recipes for reward in recipe.weighted_rewards}
+    names |= {recipe.evaluation.scorer for recipe in recipes if recipe.evaluation and recipe.evaluation.scorer}
+    for file in sorted({Path(name.rpartition(":")[0]) for name in names if ".py:" in name}):
+        if file.is_file() and hash_file(file) not in sweep.manifest.files.values():
+            yield f"{file} has changed since this sweep was frozen. Its runs use the frozen copy."
+    plan = sweep.plan(sweep.cells[0])
+    data = {Path(file): digest for pin in (*plan.stages, plan.evaluation) if pin for file, digest in pin.files.items()}
+    for file, digest in data.items():
+        if file.is_file() and hash_file(file) != digest:
+            yield f"{file} has changed since this sweep was frozen. Its results are of the earlier contents."
+
+
 def _frozen_listing(sweep: Sweep) -> Json:
     return _listing(sweep.root, sweep.protocol, [sweep.plan(cell) for cell in sweep.cells])
 
@@ -73,7 +102,7 @@ def _listing(root: Path, protocol: Protocol, plans: list[Plan]) -> Json:
         "status": "planned",
         "sweep": str(root),
         "total_updates": sum(plan.total_updates for plan in plans),
-        "notes": list(dict.fromkeys(note for plan in plans for note in plan.notes)),
+        "notes": _notes(plans),
         "runs": [
             {"run": cell.name, "settings": cell.settings, "seed": cell.seed, "plan_id": plan.plan_id}
             for cell, plan in zip(protocol.cells, plans, strict=True)

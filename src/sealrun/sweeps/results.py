@@ -70,6 +70,11 @@ def summarise_file(path: Path, metric: str | None, goal: str | None, out: Path |
     if goal is None and not metric.casefold().endswith("loss"):
         raise InputError(f"Is less or more {metric} better? Add --goal min or --goal max.")
     ranking = rank(records, metric, "max" if goal == "max" else "min")
+    if len(ranking["groups"]) == len(records) and len({record.seed for record in records}) > 1:
+        names = ", ".join(records[0].settings)
+        ranking["warnings"] = [
+            f"No two runs have the same settings. If one of {names} is no setting, remove its column."
+        ]
     if out:
         write_groups(out, ranking["groups"], SUMMARY_COLUMNS)
     return {"path": str(path), "sha256": hash_file(path), "evidence": "on record", **ranking}

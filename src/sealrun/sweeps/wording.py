@@ -27,12 +27,14 @@ def conclusion(ranking: Json) -> str:
 def overall_verdict(comparison: Json) -> str:
     overall = comparison["overall"]
     interval = "" if overall["low"] is None else f" (95% interval {overall['low']:+.3g} to {overall['high']:+.3g})"
+    lost = comparison["without_result"]
+    caution = f"\nThis leaves out the runs that gave no result: {lost['a']:,} of A and {lost['b']:,} of B."
     return (
         f"Overall: {overall['verdict']}. A − B in {comparison['metric']} is {overall['difference']:+.3g}{interval}, "
         f"over {_count(overall['settings'], 'setting')} and {_count(overall['seeds'], 'seed')}.\n"
         f"A's mean is the lower in {overall['a_lower_in']:,} and the higher in {overall['a_higher_in']:,} "
         f"of {_count(len(comparison['groups']), 'setting')}."
-    )
+    ) + caution * any(lost.values())
 
 
 def _count(number: int, noun: str) -> str:
