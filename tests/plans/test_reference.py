@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from sealrun.plans.recipe import Recipe
 
 ROOT = Path(__file__).parents[2]
-FILE_NAME = re.compile(r"\.(jsonl?|ya?ml|toml|csv|py|md|txt|html|safetensors|bin|parquet)$")
+# A file's name, a class in one of the packages, or a placeholder for any key.
+NO_KEY = re.compile(r"\.(jsonl?|ya?ml|toml|csv|py|md|txt|html|safetensors|bin|parquet|[A-Z]\w+|\*)$")
 
 
 def keys_below(annotation):
@@ -45,4 +46,4 @@ def test_no_page_names_a_key_that_is_gone():
     known = re.compile("|".join(re.sub("NAME$", ".+", re.escape(key)).replace("NAME", "[^.]+") for key in KEYS))
     dotted = [(page, key) for page, key in named_keys() if "." in key and key.partition(".")[0] in Recipe.model_fields]
     assert len(dotted) > 50
-    assert [(page, key) for page, key in dotted if not known.fullmatch(key) and not FILE_NAME.search(key)] == []
+    assert [(page, key) for page, key in dotted if not known.fullmatch(key) and not NO_KEY.search(key)] == []

@@ -83,8 +83,9 @@ def _record(header: list[str], cells: list[str], delimiter: str) -> dict[str, An
     stray = [cell for name, cell in itertools.zip_longest(header[1:], cells[1:], fillvalue="") if not name]
     if any(map(str.strip, stray)) or any(header[len(cells) :]):
         names = [name for name in header if name]
+        found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
         raise RowError(
-            f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {len(names)} ({quoted(', '.join(names))}). "
+            f"the row has {found}, and the header names {len(names)} ({quoted(', '.join(names))}). "
             f"The header must be the first line, and a cell that holds {quoted(delimiter)} must be in quotes."
         )
     if cells[-1].strip() == header[-1] and [cell.lstrip("\ufeff").strip() for cell in cells] == header:
