@@ -16,9 +16,9 @@ dataset: shakespeare.txt        # data/tinyshakespeare/input.txt of github.com/k
 evaluation: {split: 0.05}
 output_dir: runs/small
 training:
-  max_tokens: 614400            # 300 updates
+  max_tokens: 524288            # 256 updates
   global_batch_size: 32         # 4 workers × 8 windows × 64 tokens
-  learning_rate: 0.01
+  learning_rate: 0.005
   adam_beta2: 0.99
   weight_decay: 0.1
   warmup_steps: 0.05
@@ -27,3 +27,4 @@ training:
   max_grad_norm: 1.0            # each worker clips its own gradient
   logging_steps: 10
 decentralized: {num_models: 4, topology: one_peer_exponential, scheme: awc}
+runtime: {max_tokens_per_pass: 2048}   # all four workers in one batched pass
