@@ -12,7 +12,7 @@ model:
     vocab_size: 257
     max_position_embeddings: 64
     tie_word_embeddings: true
-dataset: shakespeare.txt        # data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn, or any text
+dataset: data/shakespeare.txt   # data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn, or any text
 evaluation: {split: 0.05}
 output_dir: runs/small
 training:

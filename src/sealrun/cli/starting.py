@@ -55,7 +55,7 @@ def inspect(
         say(f"note: {note}")
     if not as_json:
         _print_examples(result["examples"])
-    show(result, as_json, _describe_tokens)
+    show(result, as_json, _describe_corpus if "corpus" in result else _describe_tokens)
 
 
 def _describe_recipe(result: Json) -> Iterator[str]:
@@ -78,6 +78,13 @@ def _print_examples(examples: list[Json]) -> None:
         print(printable(f"── {example['place']}: {example['tokens']:,} tokens, {example['trained_tokens']:,} trained"))
         spans = ((printable(span["text"]), span["trained"]) for span in example["spans"])
         print("".join(marked(text) if trained else text for text, trained in spans), end="\n\n")
+
+
+def _describe_corpus(result: Json) -> Iterator[str]:
+    for part in result["corpus"]:
+        yield f"{part['stage']}: {part['tokens']:,} tokens, of which the run makes {part['epochs']:.3g} epochs"
+    if result["held_out_tokens"]:
+        yield f"held out: {result['held_out_tokens']:,} tokens"
 
 
 def _describe_tokens(result: Json) -> Iterator[str]:

@@ -38,7 +38,7 @@ def file_format(path: Path) -> str:
     suffix = path.name.lower().removesuffix(".gz").rpartition(".")[2]
     if start.startswith(b"PAR1") or suffix == "parquet":
         return "parquet"
-    return suffix if suffix in ("csv", "tsv", "txt") else "json"
+    return {"csv": "csv", "tsv": "tsv", "txt": "txt", "md": "txt"}.get(suffix, "json")
 
 
 def read_records(path: Path, encoding: str) -> Records:

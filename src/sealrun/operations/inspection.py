@@ -14,6 +14,7 @@ from sealrun.models.sequences import Sequence
 from sealrun.models.token_cache import TokenizedRows, overlong_remedy, prompted, tokenized
 from sealrun.models.tree import Tree
 from sealrun.operations import planning
+from sealrun.operations.corpus_inspection import inspect_corpus
 from sealrun.plans.documents import Overrides
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.plans.plan import Plan
@@ -26,6 +27,8 @@ _LISTED_ROWS = 20
 
 def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: int = 3) -> Json:
     plan = planning.plan(Path(path), overrides)
+    if plan.recipe.method == "pretrain":
+        return inspect_corpus(plan, examples)
     if plan.recipe.method not in ("sft", "grpo"):
         raise InputError(
             f"inspect shows the turns of conversations, and method is {plan.recipe.method}. Use `sealrun plan`."
