@@ -90,13 +90,15 @@ def test_a_sweep_shows_its_ranking_maps_curves_differences_and_failures(tmp_path
     assert shades[0] == shades[1] != shades[2] == shades[3]
     assert part(page, "Response curves").get_by_role("img").count() == 2
     labels = part(page, "Paired differences").locator("text").all_text_contents()
-    assert f"learning_rate=0.001, system={MARKUP}" in labels
+    assert f"learning_rate=0.001, data.system={MARKUP}" in labels
     assert [row[0] for row in cells(part(page, "Failures"))] == ["diverged"] * 4
 
     failed = sweep.folder(sweep.cells[-1])
     report(failed)
     assert "not finite" in open_page(failed / "report.html").locator(".bad").inner_text()
-    shutil.rmtree(sweep.root / "runs")
+    (sweep.folder(sweep.cells[0]) / "result.json").write_text('{"seconds": "edited"}')
+    for cell in sweep.cells[1:]:
+        shutil.rmtree(sweep.folder(cell))
     report(sweep.root)
     assert "no winner" in open_page(sweep.root / "report.html").locator("main").inner_text()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from sealrun.errors import InputError
 from sealrun.reports.charts import Estimate, interval_chart
 from sealrun.reports.page import code, folded, interval, notice, page, paragraph, section, table, tiles
-from sealrun.reports.sweep import short_labels
+from sealrun.reports.sweep import short_labels, short_names
 from sealrun.storage import Json, read_json
 from sealrun.sweeps.frozen import FORMAT
 from sealrun.sweeps.records import TOO_FEW, describe, spell
@@ -23,7 +23,16 @@ def _page(comparison: Json) -> str:
     groups, overall, metric = comparison["groups"], comparison["overall"], comparison["metric"]
     labelled = [("Overall", overall), *zip(short_labels(groups), groups, strict=True)]
     estimates = [Estimate(label, group["difference"], group["low"], group["high"]) for label, group in labelled]
-    header = [*groups[0]["settings"], "Seeds", "A", "B", "A − B", "Paired deviation", "95% interval", "Verdict"]
+    header = [
+        *short_names(groups[0]["settings"]),
+        "Seeds",
+        "A",
+        "B",
+        "A − B",
+        "Paired deviation",
+        "95% interval",
+        "Verdict",
+    ]
     rows = (
         [
             *map(spell, group["settings"].values()),

@@ -63,9 +63,7 @@ def facts(values: Mapping[str, object]) -> Markup:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Block:
     """A table with no rows is left out."""
-    body = _join(
-        Markup("<tr>{}</tr>").format(_join(Markup("<td>{}</td>").format(text(v)) for v in row)) for row in rows
-    )
+    body = _join(Markup("<tr>{}</tr>").format(_join(map(_cell, row))) for row in rows)
     head = _join(Markup('<th scope="col">{}</th>').format(name) for name in header)
     frame = Markup('<div class="scroll"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>')
     return frame.format(head, body) if body else None
@@ -113,6 +111,12 @@ def duration(seconds: float | None) -> str | None:
         if seconds < 7200
         else f"{seconds / 3600:.1f} h"
     )
+
+
+def _cell(value: object) -> Markup:
+    """Figures and verdicts stay on one line, so that only sentences wrap."""
+    shown = text(value)
+    return Markup('<td class="short">{}</td>' if len(shown) <= 24 else "<td>{}</td>").format(shown)
 
 
 def _pairs(style: str, values: Mapping[str, object]) -> Markup:

@@ -1,7 +1,7 @@
 """The page of a sweep, or of a CSV file of runs: ranking, heat maps, response curves and paired differences."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sealrun.plans.difference import flatten
@@ -46,7 +46,7 @@ def sweep_page(sweep: Sweep) -> str:
     return page(
         "Sweep",
         sweep.root.name,
-        _headline(summary, duration(sum(result.get("seconds", 0) for result in found.results))),
+        _headline(summary, duration(sum(map(_seconds, found.results)))),
         verdict,
         *_ranking(summary),
         section("Failures", table(["Check", "Run", "What was found"], failures)),
@@ -70,12 +70,22 @@ def varying_keys(groups: list[Json]) -> list[str]:
     return [key for key in groups[0]["settings"] if len(_values(key, groups)) > 1]
 
 
+def short_names(keys: Iterable[str]) -> list[str]:
+    """Keys without their sections, where that leaves them distinct."""
+    names = {key: key.removeprefix("training.").removeprefix("decentralized.") for key in keys}
+    return list(names.values() if len(set(names.values())) == len(names) else names)
+
+
 def short_labels(groups: list[Json]) -> list[str]:
-    """Only the keys that vary, and without their sections where that leaves them distinct."""
+    """Each group's settings, but only those that vary."""
     keys = varying_keys(groups) or list(groups[0]["settings"])
-    names = [key.rpartition(".")[2] for key in keys]
-    names = names if len(set(names)) == len(names) else keys
-    return [describe({name: group["settings"][key] for name, key in zip(names, keys, strict=True)}) for group in groups]
+    names = dict(zip(short_names(keys), keys, strict=True))
+    return [describe({name: group["settings"][key] for name, key in names.items()}) for group in groups]
+
+
+def _seconds(result: Json) -> float:
+    """The result may be one that failed the audit, and so hold anything."""
+    return seconds if isinstance(seconds := result.get("seconds"), int | float) else 0.0
 
 
 def _headline(summary: Json, time: str | None) -> Block:
@@ -97,7 +107,8 @@ def _ranking(summary: Json) -> Iterator[Block]:
     ranked = [group for group in groups if group["rank"]]
     yield notice(conclusion(summary), "warning" if summary["undecided"] or not ranked else "good")
     yield from map(notice, summary["warnings"])
-    header = ["Rank", *groups[0]["settings"], "Seeds", metric, "Deviation", "Difference", "95% interval", "Verdict"]
+    names = short_names(groups[0]["settings"])
+    header = ["Rank", *names, "Seeds", metric, "Deviation", "Difference", "95% interval", "Verdict"]
     rows = (
         [
             group["rank"],
@@ -134,7 +145,7 @@ def _heat_maps(groups: list[Json], ranked: list[Json], metric: str) -> Iterator[
         rows, columns = _values(down, groups), _values(across, groups)
         # The best comes last, and so stays.
         cells = {(_place(down, group, rows), _place(across, group, columns)): group["mean"] for group in ranked[::-1]}
-        title = f"{down} (down) and {across} (across)"
+        title = "{} (down) and {} (across)".format(*short_names([down, across]))
         maps.append(heat_map(title, list(map(spell, rows)), list(map(spell, columns)), cells, ranked[0]["mean"]))
     if maps:
         best = ", at the best of the other settings" * (len(keys) > 2)
@@ -198,8 +209,10 @@ def _provenance(sweep: Sweep, summary: Json, found: Findings) -> Iterator[Block]
             *map(spell, cell.settings.values()),
             record.value,
             record.note or state,
-            duration(result.get("seconds")),
+            duration(_seconds(result)),
         ]
         for cell, record, state, result in zip(sweep.cells, found.records, found.states, found.results, strict=True)
     )
-    yield folded("Every run", table(["Run", *sweep.cells[0].settings, protocol.metric, "Status", "Time"], rows))
+    yield folded(
+        "Every run", table(["Run", *short_names(sweep.cells[0].settings), protocol.metric, "Status", "Time"], rows)
+    )

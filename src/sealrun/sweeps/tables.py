@@ -13,7 +13,16 @@ from sealrun.errors import InputError, near_miss
 from sealrun.storage import Json, write_text
 from sealrun.sweeps.records import Record, describe, settings_key, spell
 
-RUN_COLUMNS = ("status", "steps", "tokens", "seconds", "peak_memory_bytes", "run", "plan_id")
+RUN_COLUMNS = (
+    "status",
+    "steps",
+    "tokens",
+    "seconds",
+    "peak_memory_bytes",
+    "peak_device_memory_bytes",
+    "run",
+    "plan_id",
+)
 FACT_COLUMNS = ("data_sha256", "environment_sha256")
 """With the seed and the metric, these are the columns of runs.csv that are not settings."""
 
