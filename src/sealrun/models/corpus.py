@@ -54,5 +54,7 @@ def _refuse_unknown_keys(model: ModelPin) -> None:
         return
     kept, usual = vars(load_config(model)), AutoConfig.for_model(model.config["model_type"])
     for key in model.config:
-        if key in kept and not hasattr(usual, key):
-            raise InputError(f"model.config: {usual.model_type} has no key {key}. {near_miss(key, usual.to_dict())}")
+        # Many architectures read head_dim without declaring it.
+        if key in kept and key != "head_dim" and not hasattr(usual, key):
+            hint = near_miss(key, usual.to_dict())
+            raise InputError(f"model.config: {usual.model_type} has no key {key}. {hint}\nCorrect it, or remove it.")

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from sealrun.models.corpus import Corpus
@@ -53,13 +54,21 @@ class Pretrain(LanguageObjective):
         stream, network = self.corpus.held_out, self.network
         assert stream is not None and self.inputs.evaluation is not None
         passes = network.cut(self.workers.share(range(len(stream))), stream.length)
-        losses = [network.summed_loss(stream.windows(numbers)).item() for numbers in passes]
-        tail = network.summed_loss(stream.tail()).item()  # on every rank, as sharded weights need them all
-        loss = math.fsum([*self.workers.gather(math.fsum(losses)), tail]) / stream.tokens
-        return {"eval_loss": loss, "eval_tokens": stream.tokens, "eval_rows": len(self.inputs.evaluation)}
+        own = [self._measure(stream.windows(numbers)) for numbers in passes]
+        tail = self._measure(stream.tail())  # on every rank, as sharded weights need them all
+        losses, counts = zip(tail, *(part for parts in self.workers.gather(own) for part in parts), strict=True)
+        tokens = sum(counts)
+        return {
+            "eval_loss": math.fsum(losses) / tokens,
+            "eval_tokens": tokens,
+            "eval_rows": len(self.inputs.evaluation),
+        }
 
     def summary(self) -> Json:
         return {"corpus": self.corpus.describe()}
+
+    def _measure(self, windows: np.ndarray) -> tuple[float, int]:
+        return self.network.summed_loss(windows).item(), windows[:, 1:].size
 
     def _descend(self, stream: TokenStream, rows: list[int]) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self.workers.device)
