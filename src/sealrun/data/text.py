@@ -47,7 +47,7 @@ class Text(Shape[Passage]):
     def records(self, file: Path, encoding: str) -> Records:
         if file_format(file) == "txt":
             return _passages(file, encoding)
-        if file_format(file) == "json":
+        if file_format(file) == "json" and "json" not in "".join(file.suffixes).lower():
             with open_text(file, encoding) as opened:
                 if opened.read(PASSAGE_CHARACTERS).lstrip()[:1] not in "{[":
                     raise InputError(f'{file} holds no JSON rows. If it is plain text, end its name with ".txt".')
