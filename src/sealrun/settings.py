@@ -19,11 +19,16 @@ class Section(BaseModel):
     )
 
 
+def absolute(path: Path) -> Path:
+    """Follows links, but a file keeps its own name, which gives its format: in a cache it may link to a hash."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+
+
 def beside_document(value: str, info: ValidationInfo) -> str:
     """Makes a path absolute, from the folder of the file that names it (context key "base")."""
     context: dict[str, Any] = info.context or {}
     try:
-        return str((Path(context.get("base", ".")) / Path(value).expanduser()).resolve())
+        return str(absolute(Path(context.get("base", ".")) / Path(value).expanduser()))
     except (OSError, RuntimeError) as error:  # an unknown ~user, or a loop of links
         raise ValueError(f"the path cannot be followed ({error}). Correct it.") from error
 

@@ -202,3 +202,8 @@ def test_the_environment_follows_the_source_and_compares_whole_version_parts(pro
     major = pytest.__version__.partition(".")[0]
     assert unmet_versions({"pytest": major}) == []
     assert len(unmet_versions({"pytest": major + "0", "no-such-library": "1"})) == 2
+
+
+def test_a_dataset_that_links_to_a_file_with_no_suffix_keeps_its_format(project):
+    (project.folder / "rows.csv").symlink_to(project.write("blobs/0a1b", "prompt,completion\na,b\nc,d\n"))
+    assert project.plan("", "dataset=rows.csv").rows == 2

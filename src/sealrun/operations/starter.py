@@ -13,6 +13,7 @@ from sealrun.operations.saved_models import named_model, pin_saved, prompting
 from sealrun.plans.documents import Overrides
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.recipe import ModelSettings
+from sealrun.settings import absolute
 from sealrun.storage import Json, read_json, staged
 
 _FEWEST_PROMPTS_TO_SPLIT = 10
@@ -29,7 +30,7 @@ def init(
         raise InputError(f"{recipe} exists, and is never overwritten. Give another name, as in `sealrun init b.yaml`.")
     settings = named_model(model, allow_download)
     given = prompting([], overrides).data.model_copy(update={"duplicates": "error"})
-    suggestion = suggest_settings(str(data.expanduser().resolve()), given)
+    suggestion = suggest_settings(str(absolute(data.expanduser())), given)
     section = suggestion.data | given.model_dump(exclude_defaults=True)
     if not _has_template(pin_saved(settings)):
         section["plain_text"] = True
@@ -120,7 +121,7 @@ def _free_output(folder: Path, name: str) -> str:
 
 def _relative(path: Path, folder: Path) -> str:
     """Relative if it lies near the recipe, so that both can move together."""
-    path = path.expanduser().resolve()
+    path = absolute(path.expanduser())
     if not path.is_relative_to(folder.parent) or folder.parent == folder.parent.parent:
         return str(path)
     relative = os.path.relpath(path, folder)

@@ -51,7 +51,7 @@ class Objective(ABC):
 
     @abstractmethod
     def backward(self, step: int, stage: int, rows: list[int]) -> Outcome:
-        """Leaves this worker's part of the gradient. `rows` are those of the whole update, and so is the denominator."""
+        """Leaves this worker's part of the gradient. `rows` and the denominator are those of the whole update."""
 
     @abstractmethod
     def evaluate(self) -> dict[str, float]:
