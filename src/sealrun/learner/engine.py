@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, Self
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetWorkflowID, SQLAlchemyDatasource, WorkflowStatus
 from dbos import error as dbos_error
@@ -47,7 +47,7 @@ class Worker:
         self._leaving = threading.Event()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> Iterator[Self]:
         keeper = threading.Thread(target=self._keep_leases, daemon=True)
         self._supervisor = Supervisor(self.store)
         with closing(self._supervisor), self.lease.held():
@@ -55,7 +55,7 @@ class Worker:
                 with self.store.explained(), self.store.home.setting_up():
                     self._launch()
                 keeper.start()
-                yield
+                yield self
             finally:
                 self._leaving.set()
                 with self._busy:
@@ -118,7 +118,7 @@ class Worker:
 
         self._workflow = workflow
         DBOS.launch()
-        DBOS.register_queue(_QUEUE, worker_concurrency=1, polling_interval_sec=_POLL_SECONDS)
+        DBOS.register_queue(_QUEUE, worker_concurrency=1)
 
     def _enqueue_next(self, round: Round) -> set[str]:
         """Offers one ready step, so that a cap on steps holds. If all are taken, returns the workers that have them."""
@@ -161,6 +161,7 @@ class Worker:
             self.say(f"Another worker has taken over {step}. What this one did on it is left unused.")
             raise Paused from error
         except Paused:
+            self.say(f"The step {step} is left for the next worker.")
             self.stop.set()
             raise
         self.steps_done += 1

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
+from sealrun.data.sources import find_files
 from sealrun.errors import SealrunError
 from sealrun.learner import pointer, pool
 from sealrun.learner.history import History
@@ -21,10 +21,11 @@ from sealrun.learner.records import (
     put_snapshot,
 )
 from sealrun.learner.rounds import lay_out
-from sealrun.learner.settings import Settings, read_settings, take_snapshot
+from sealrun.learner.settings import Settings, Snapshot, read_settings, take_snapshot
 from sealrun.learner.store import Db, Store, Unreachable, now, open_store
 from sealrun.learner.trigger import Decision, decide
 from sealrun.plans.documents import Overrides
+from sealrun.plans.pins import pin_model
 from sealrun.storage import Json
 
 Say = Callable[[str], None]
@@ -38,20 +39,20 @@ def tick(
     stop: threading.Event | None = None,
     say: Say = lambda message: None,
 ) -> Json:
-    settings, stop = read_settings(path, overrides), stop or threading.Event()
-    take_snapshot(settings)  # a faulty recipe is refused before a home is made
+    snapshot, stop = _read_learner(path, overrides), stop or threading.Event()
+    settings = snapshot.settings
     with open_store(make_home(settings)) as store:
-        record = begin_tick(store, settings, path, say)
+        record = begin_tick(store, snapshot, path, say)
         assert record is not None
         result = {key: record[key] for key in ("tick", "kind", "round", "reason")}
-        result |= {"promoted": False, "status": "completed", "outcome": None, "steps": 0, "failures": []}
+        result |= {"promoted": False, "status": "completed", "outcome": None, "verdict": None}
+        result |= {"steps": 0, "failures": []}
         if record["sequence"] is None:
             return result
         if max_steps != 0:
             from sealrun.learner.engine import Worker  # DBOS, which a no-op does not wait for
 
-            worker = Worker(store, settings.lease_seconds, max_steps, stop, say)
-            with worker.running():
+            with Worker(store, settings.lease_seconds, max_steps, stop, say).running() as worker:
                 worker.work_on(record["sequence"])
             result["steps"] = worker.steps_done
         pointer.set_link(store)
@@ -71,12 +72,11 @@ def work(
     """Works on whatever round is open until `stop` is set. With `every`, it also ticks once in each such interval."""
     from sealrun.learner.engine import Worker
 
-    settings, tried_slot = read_settings(path, overrides), None
-    take_snapshot(settings)
-    with ExitStack() as stack:
-        store = stack.enter_context(open_store(make_home(settings)))
-        worker = Worker(store, settings.lease_seconds, max_steps, stop, say)
-        stack.enter_context(worker.running())
+    settings, tried_slot = _read_learner(path, overrides).settings, None
+    with (
+        open_store(make_home(settings)) as store,
+        Worker(store, settings.lease_seconds, max_steps, stop, say).running() as worker,
+    ):
         say(f"Worker {worker.lease.worker} is ready.")
         while worker.may_work:
             try:
@@ -84,7 +84,7 @@ def work(
                     round, slot = last_round(db), every and now(db) // every * every
                 if slot != tried_slot:
                     tried_slot = slot
-                    if record := begin_tick(store, read_settings(path, overrides), path, say, slot):
+                    if record := begin_tick(store, _read_learner(path, overrides), path, say, slot):
                         say(f"Tick {record['tick']}: {record['kind']}. {record['reason']}")
                 elif round and round.status == "open":
                     worker.work_on(round.sequence)
@@ -97,13 +97,14 @@ def work(
     return {"status": "stopped", "steps": worker.steps_done}
 
 
-def begin_tick(store: Store, settings: Settings, path: Path, say: Say, slot: float | None = None) -> Json | None:
+def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: float | None = None) -> Json | None:
     """Decides, opens the round and records the tick, in one transaction: two ticks at once make one round.
 
     A scheduled tick names the start of its interval, and is None if that interval has had its tick.
     """
-    snapshot = take_snapshot(settings)
-    take_in_recipe(store, snapshot)
+    settings = snapshot.settings
+    if first := take_in_recipe(store, snapshot):
+        say(f"The recipe's dataset is batch 1: {first['accepted']:,} rows accepted, {first['refused']:,} refused.")
     with store.writing() as db:
         if slot and any(record["slot"] and record["slot"] >= slot for record in last_ticks(db, 20)):
             return None
@@ -125,6 +126,16 @@ def begin_tick(store: Store, settings: Settings, path: Path, say: Say, slot: flo
         say(f"warning: {warning}")
     pointer.set_link(store)
     return record
+
+
+def _read_learner(path: Path, overrides: Overrides | None) -> Snapshot:
+    """Faulty input is refused here, before a home or a round is made."""
+    snapshot = take_snapshot(settings := read_settings(path, overrides))
+    if not Path(settings.home, "champion").is_symlink():  # what only the baseline reads
+        pin_model(snapshot.recipe.model)
+        if settings.holdouts.sanity:
+            find_files(settings.holdouts.sanity)
+    return snapshot
 
 
 def _open_round(db: Db, decision: Decision, settings: Settings, history: History, hashes: dict[str, str]) -> Round:

@@ -27,7 +27,7 @@ def decide(settings: Settings, history: History, counts: Counts, now: float) -> 
     elif done >= trigger.max_rounds:
         why_not = f"All {trigger.max_rounds} rounds of trigger.max_rounds are used."
     elif counts.new < trigger.min_new_rows:
-        why_not = f"There are only {new}."
+        why_not = f"Too little to train on: {new}."
     elif short:
         return Decision("no_op", done, f"There are {new}, but training waits: {short}")
     else:
