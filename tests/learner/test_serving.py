@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from support.learners import TOOLS
+
+from sealrun.learner import commands
+from sealrun.learner.serving import agrees
+
+TEXT = '<tool_call>\n{"name": "up", "arguments": {"by": 1}}\n</tool_call>'
+
+
+def served(**arguments):
+    return {"content": None, "tool_calls": [{"function": {"name": "up", "arguments": json.dumps(arguments)}}]}
+
+
+def test_a_call_agrees_only_when_it_is_served_as_the_same_call():
+    assert agrees(TEXT, served(by=1), TOOLS)
+    assert not agrees(TEXT, served(by=2), TOOLS)
+    assert not agrees(TEXT, {"content": TEXT}, TOOLS)
+    assert not agrees("Hello.", served(), TOOLS)
+    assert not agrees("Hello.", {"content": "Bye."}, TOOLS)
+    assert agrees("Hello.", {"content": " Hello.\n"}, TOOLS)
+
+
+def test_a_server_that_answers_otherwise_blocks_the_promotion(established, chat_server):
+    with chat_server(lambda body: {"content": "L"}) as server:
+        established.set({"serve": {"url": server.url, "rows": 8}})
+        result = established.run("training")
+    assert established.receipts()["decide"]["outputs"]["passed"] and result["outcome"] == "rejected"
+    assert "of 8 served answers" in result["verdict"] and established.status()["champion"]["round"] == 0
+    export = established.home / established.receipts()["export"]["outputs"]["export"]
+    assert {(each.body["model"], each.body["temperature"]) for each in server.requests} == {(str(export), 0)}
+
+
+def test_the_check_runs_alone_against_a_given_url(promoted, chat_server):
+    with chat_server(lambda body: {"content": "LR"[body["messages"][0]["content"].endswith(">")]}) as server:
+        found = commands.serve_check(promoted.file, server.url, "assistant")
+    assert (found["passed"], found["agreed"], server.requests[0].body["model"]) == (True, 12, "assistant")
+
+
+@pytest.mark.slow
+def test_a_real_server_on_the_merged_export_gates_the_promotion(established):
+    established.set({"serve": {}, "search": {"lora.r": [16]}})
+    assert established.run("training")["promoted"]
+    found = established.receipts()["serve"]["outputs"]
+    assert (found["server"], found["agreed"]) == ("transformers serve", 12)
+    assert not (established.home / "champion" / "adapter_config.json").exists()

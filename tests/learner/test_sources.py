@@ -1,0 +1,95 @@
+import itertools
+import json
+import re
+
+import pytest
+from support.learners import TOOLS, Learner, calls
+
+from sealrun.errors import InputError, SealrunError
+from sealrun.learner import commands
+
+GENERATOR = """
+import itertools
+def rows(batch):
+    print("chatter")
+    row = {}
+    yield "not a row"
+    for n in itertools.count(batch * 100):
+        row.update(prompt=f"{n} {'<>'[n % 2]}", completion="LR"[n % 2])
+        yield row
+"""
+
+
+def taught(tmp_path, url, **teacher):
+    keys = {"teacher": {"url": url, "model": "sage", "rows": 6} | teacher}
+    return Learner(tmp_path, keys, rows=calls(60), tools=TOOLS)
+
+
+def examples():
+    numbers = itertools.count()
+
+    def answer(body):
+        count, name = re.search(r'Write (\d+) .* the tool "(\w+)"', body["messages"][0]["content"]).groups()
+        found = [{"request": f"{{go}} {next(numbers)}", "name": name, "arguments": {}} for _ in range(int(count))]
+        return {"content": f"Sure {{as asked}}:\n```json\n{json.dumps(found, indent=1)}\n```"}
+
+    return answer
+
+
+def test_a_round_gets_the_rows_that_a_strategy_needs_and_takes_in_more_at_its_end(established):
+    (established.folder / "more.py").write_text(GENERATOR)
+    strategy = {"kind": "all", "needs": {"generator": 41}, "origins": ["generator"]}
+    established.set({"generator": {"function": "more.py:rows", "rows": 9}, "strategies": [strategy]})
+    established.run("training")
+    receipts = established.receipts()
+    first, last = (receipts[step]["outputs"] for step in ("fetch-generator", "take-in-generator"))
+    assert (first["accepted"], first["refused"], last["accepted"]) == (40, 1, 8)
+    assert receipts["build-all"]["outputs"]["rows"] == 40 - first["reserved"]
+    assert f"on: {8 - last['reserved']} new rows" in established.run("no_op")["reason"]
+
+
+def test_a_generator_that_raises_adds_nothing(established):
+    (established.folder / "more.py").write_text("def rows():\n    yield {}\n    raise KeyError('gone')")
+    established.set({"generator": {"function": "more.py:rows"}})
+    with pytest.raises(SealrunError, match=r"more\.py:rows raised KeyError"):
+        commands.add(established.file, None, "generator")
+    assert len(established.status()["batches"]) == 1
+
+
+def test_the_teacher_writes_model_labelled_rows_and_sees_the_tools_but_no_row(tmp_path, chat_server, monkeypatch):
+    monkeypatch.setenv("TEACHER_KEY", "dummy-key")
+    with chat_server(examples()) as server:
+        learner = taught(tmp_path, server.url, api_key_env="TEACHER_KEY", instructions="Be terse.")
+        learner.set({"max_new_tokens": 1})
+        learner.run("baseline")
+    receipt = learner.receipts()["take-in-teacher"]
+    assert (receipt["outputs"]["accepted"], receipt["tokens"], receipt["model"]["name"]) == (6, 14, "sage")
+    assert [batch["model_labelled"] for batch in learner.status()["batches"]] == [False, True]
+    for request in server.requests:
+        prompt = request.body["messages"][0]["content"]
+        assert (request.path, request.headers["Authorization"]) == ("/v1/chat/completions", "Bearer dummy-key")
+        assert json.dumps(TOOLS) in prompt and prompt.endswith("Be terse.") and "^^" not in prompt
+    assert not any(b"dummy-key" in path.read_bytes() for path in learner.home.rglob("*") if path.is_file())
+
+
+def test_the_teachers_bad_examples_are_refused_and_it_is_not_asked_for_ever(tmp_path, chat_server):
+    replies = itertools.chain(['{"request": "fly", "name": "fly", "arguments": {}}'], itertools.repeat("No."))
+    with chat_server(lambda body: {"content": next(replies)}) as server:
+        batch = commands.add(taught(tmp_path, server.url).file, None, "teacher")
+    assert len(server.requests) == batch["refused"] == 4 and batch["accepted"] == 0
+    assert 'no tool "fly"' in batch["refusals"][0]["reason"] and "holds no example" in batch["refusals"][1]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [((401, "dummy-key is wrong"), "answered 401: … is wrong"), ((200, "<p>"), "not answer with")],
+)
+def test_a_teachers_failure_is_explained_and_not_retried(tmp_path, chat_server, monkeypatch, answer, message):
+    with chat_server(lambda body: answer) as server:
+        learner = taught(tmp_path, server.url, api_key_env="TEACHER_KEY")
+        with pytest.raises(InputError, match="TEACHER_KEY is not set"):
+            commands.add(learner.file, None, "teacher")
+        monkeypatch.setenv("TEACHER_KEY", "dummy-key")
+        with pytest.raises(SealrunError, match=message):
+            commands.add(learner.file, None, "teacher")
+    assert len(server.requests) == 1
