@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import trl
+from datasets import Dataset
 from support.in_process import command
 from support.processes import Command, on_ranks, start_ranks
 from support.recipes import read_lines
@@ -87,6 +89,29 @@ def test_a_pause_at_every_step_changes_nothing_even_with_evaluation_between_epoc
     assert finish(tmp_path / "broken", **keys) == unbroken
     lines = [read_lines(tmp_path / name / "_sealed/metrics.jsonl") for name in ("broken", "unbroken")]
     assert lines[0] == lines[1] and [line["step"] for line in lines[0] if "eval_loss" in line] == [3, 6]
+
+
+def test_a_grpo_script_resumes_to_the_weights_that_it_reaches_without_the_callback(tmp_path):
+    def script(name, *callbacks):
+        sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 4}
+        plainly = {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None, "disable_tqdm": True}
+        return trl.GRPOTrainer(
+            str(shared_tiny_model()),
+            lambda completion_ids, **others: [sum(ids) % 7 for ids in completion_ids],
+            trl.GRPOConfig(str(tmp_path / name), num_train_epochs=2, learning_rate=0.01, **sizes, **plainly),
+            train_dataset=Dataset.from_dict({"prompt": list("abcd")}),
+            callbacks=list(callbacks),
+        )
+
+    alone = script("alone")
+    alone.train()
+    for step in (2, 3):  # between the epochs, and inside the second
+        sealrun.SealCallback(paused := script("sealed", After(step)))
+        with pytest.raises(SystemExit):
+            paused.train()
+    sealrun.SealCallback(resumed := script("sealed"))
+    resumed.train()
+    assert weights(resumed) == weights(alone) != result(tmp_path / "sealed")["initial_weights_sha256"]
 
 
 def flip_a_bit(checkpoint):

@@ -1,12 +1,16 @@
-"""A Trainer loads whichever saved weights have its model's names, and leaves the rest as they were before training."""
+"""What a Trainer's own resume gets wrong without an error.
 
+It loads whichever saved weights have its model's names, and leaves the rest as they were before training.
+"""
+
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 from transformers import PreTrainedModel
 
 from sealrun.errors import SealrunError
@@ -29,6 +33,17 @@ def saving_under_own_names(model: Any) -> Iterator[None]:
         yield
     finally:
         del model.save_pretrained
+
+
+def skip_epochs(loader: Any, count: int) -> None:
+    """A sampler that has a generator of its own, as GRPOTrainer's does, would repeat the first epoch's order."""
+    batches = loader
+    while getattr(batches, "batch_sampler", None) is not None:  # accelerate wraps them
+        batches = batches.batch_sampler
+    sampler: Any = getattr(batches, "sampler", None)
+    if isinstance(getattr(sampler, "generator", None), Generator) and not hasattr(sampler, "set_epoch"):
+        for _ in range(count):
+            deque(sampler, maxlen=0)
 
 
 def trained_weights(trainer: Any) -> dict[str, Tensor]:

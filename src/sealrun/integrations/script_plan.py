@@ -59,8 +59,8 @@ def _total_updates(trainer: Any) -> int:
 def _model(model: Any) -> Json:
     """Not its weights: a fresh head or adapter is often drawn before the script sets a seed."""
     shapes = {name: list(value.shape) for name, value in model.named_parameters() if value.requires_grad}
-    config, unrelated = getattr(model, "config", None), ("base_model_name_or_path", "peft_version", "runtime_config")
-    adapters = getattr(model, "peft_config", {})
+    config, adapters = getattr(model, "config", None), getattr(model, "peft_config", {})
+    unrelated = ("base_model_name_or_path", "peft_version", "runtime_config", "target_modules")  # the shapes name those
     return {
         "name": getattr(config, "name_or_path", None) or type(model).__name__,
         "commit": getattr(config, "_commit_hash", None),

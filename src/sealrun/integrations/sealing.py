@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from sealrun.integrations.restoring import require_restored, saving_under_own_names, write_samples
+from sealrun.integrations.restoring import require_restored, saving_under_own_names, skip_epochs, write_samples
 from sealrun.runs.interfaces import Stepper
 from sealrun.runs.session import Session
 from sealrun.storage import Json
@@ -44,12 +44,13 @@ class Sealing(TrainerCallback):  # type: ignore[misc]
                 self.trainer.remove_callback(self)
             return session.finish(self.stepper.finish)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
         # We go last, to see what every other callback asks for. Restoring their states has just reordered them.
         handler = self.trainer.callback_handler
         handler.callbacks = [*(callback for callback in handler.callbacks if callback is not self), self]
         if self.session.checkpoint:
             require_restored(self.trainer, self.session.checkpoint)
+            skip_epochs(train_dataloader, int(state.epoch))
         self._pause = self.session.begin(self.stepper.choices, self.stepper.execution)
         if self._pause:
             raise _Leave
