@@ -68,7 +68,7 @@ class Listener:
             ids = self.model.generate(**inputs, **task, return_timestamps=long, do_sample=False, num_beams=1)
         finally:
             logging.set_verbosity(verbosity)
-        return str(self.tokenizer.decode(ids[0], skip_special_tokens=True)).strip()
+        return str(self.tokenizer.decode(ids[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)).strip()
 
     def _choose(self, features: torch.Tensor, choices: list[str]) -> str:
         """All ways to write all choices go through the decoder as one prefix tree."""
