@@ -29,12 +29,15 @@ class Coder:
         self._folder = cache_folder("codes") / hash_value([FORMAT, codec.identity])
         self._model: Any = None
 
+    def has_codes(self, clip: Clip) -> bool:
+        return clip.codes is not None or self._cached(clip).exists()
+
     def codes(self, clip: Clip) -> np.ndarray:
         """[frames, codebooks]"""
         if clip.codes is not None:
             return np.array(clip.codes, np.int64)
         assert clip.sha256 and clip.path
-        path = self._folder / clip.sha256[:3] / clip.sha256
+        path = self._cached(clip)
         with suppress(OSError):
             stored = path.read_bytes()
             if hashlib.sha256(stored[32:]).digest() == stored[:32]:
@@ -83,6 +86,10 @@ class Coder:
 
     def unload(self) -> None:
         self._model = None
+
+    def _cached(self, clip: Clip) -> Path:
+        assert clip.sha256
+        return self._folder / clip.sha256[:3] / clip.sha256
 
     def _load(self) -> Any:
         options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True}

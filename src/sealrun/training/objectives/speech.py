@@ -1,14 +1,14 @@
 """Speech: a backbone reads a prompt and the frames so far, and a talker predicts the codes of the next frame."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sealrun.data.dataset import Dataset
-from sealrun.data.speech import Utterance
+from sealrun.data.speech import Clip, Utterance
 from sealrun.errors import InputError
 from sealrun.models.loading import recompute_activations
 from sealrun.models.rendering import load_tokenizer
@@ -30,7 +30,7 @@ _ROWS_AT_ONCE = 256
 class Speech(LanguageObjective):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self.tokenizer = load_tokenizer(self.plan.model)
+        self.tokenizer, self.stop_ids = load_tokenizer(self.plan.model), []
         self.coder = Coder(planned_codec(self.plan), self.workers.device)
         self.prompter = Prompter(self.tokenizer, self.coder)
         self.length_limit = self.max_length()
@@ -38,9 +38,8 @@ class Speech(LanguageObjective):
         """For each stage, and then for the held-out rows."""
         if not self.choices and (count := self.summary()["dropped_rows"]):
             self.notify("overlong", f"Rows dropped as longer than {self.length_limit:,} positions: {count:,}.")
-        self.workers.together(self._encode_ahead)
-        self.coder.unload()
-        self._load_voice()
+        self._load_voice()  # first, so that a wrong model is refused before hours of encoding
+        self._encode_ahead()
 
     def backward(self, step: int, stage: int, rows: list[int]) -> Outcome:
         kept = [row for row in rows if row not in self.dropped[stage]]
@@ -122,12 +121,18 @@ class Speech(LanguageObjective):
 
     def _encode_ahead(self) -> None:
         """The workers share out the recordings that the plan will show, so that no update has to wait for one."""
+        lacking = {clip.sha256: clip for clip in self._own_clips() if not self.coder.has_codes(clip)}
+        if count := sum(self.workers.gather(len(lacking))):
+            self.notify("encoding", f"Encoding {count:,} recordings, which the cache then keeps.")
+        self.workers.together(lambda: sum(len(self.coder.codes(clip)) for clip in lacking.values()))
+        self.coder.unload()
+
+    def _own_clips(self) -> Iterator[Clip]:
         for number, rows in enumerate(self.inputs.all):
             for row in self.workers.share(self._shown(number, len(rows))):
-                utterance = rows[row]
-                for clip in () if row in self.dropped[number] else (utterance.prompt.reference, utterance.clip):
-                    if clip and clip.codes is None:
-                        self.coder.codes(clip)
+                if row not in self.dropped[number]:
+                    utterance = rows[row]
+                    yield from filter(None, (utterance.prompt.reference, utterance.clip))
 
     def _shown(self, stage: int, rows: int) -> Sequence[int]:
         if stage == len(self.plan.stages) or (shown := self.plan.stages[stage].presentations) >= rows:
