@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -126,7 +126,8 @@ def serve_check(
 
     if model and not url:
         raise InputError("--model names the model at a running server. Give --url too.")
-    result = commands.serve_check(file, url, model)
+    with _on_signals(signal.default_int_handler):  # so that the server is ended too
+        result = commands.serve_check(file, url, model)
     show(result, as_json, _describe_serving)
     raise typer.Exit(0 if result["passed"] else 1)
 
@@ -135,15 +136,18 @@ def serve_check(
 def _stop_on_signals() -> Iterator[threading.Event]:
     stop = threading.Event()
     # From a thread, since the handler may interrupt the main one while that holds the event's lock.
-    before = {
-        number: signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
+    with _on_signals(lambda *_: threading.Thread(target=stop.set).start()):
         yield stop
+
+
+@contextmanager
+def _on_signals(handler: Callable[..., object]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 def _describe_tick(result: Json) -> Iterator[str]:
@@ -221,11 +225,8 @@ def _score(model: Json, part: str) -> str:
 
 
 def _origin(batch: Json) -> str:
-    return (
-        str(batch["origin"])
-        + ", model-labelled" * batch["model_labelled"]
-        + ", withdrawn" * bool(batch.get("withdrawn"))
-    )
+    marks = {"model-labelled": batch["model_labelled"], "withdrawn": batch.get("withdrawn")}
+    return ", ".join([batch["origin"], *(mark for mark, applies in marks.items() if applies)])
 
 
 def _words(name: str) -> str:

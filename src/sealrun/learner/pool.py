@@ -45,14 +45,14 @@ def last_batch(db: Db) -> int:
     return next_number(db, BATCHES.c.batch) - 1
 
 
-def index(db: Db, *conditions: sa.ColumnElement[bool]) -> Sequence[sa.Row[Any]]:
+def index(db: Db, *conditions: sa.ColumnElement[bool]) -> Sequence[Any]:
     """All that is known of the rows but their content, oldest first."""
     columns = [column for column in ROWS.c if column.name != "body"]
     query = sa.select(*columns, BATCHES.c.origin, BATCHES.c.withdrawn).select_from(_JOINED)
     return db.execute(query.where(*conditions).order_by(ROWS.c.id)).all()
 
 
-def usable(db: Db, part: str) -> Sequence[sa.Row[Any]]:
+def usable(db: Db, part: str) -> Sequence[Any]:
     return index(db, ROWS.c.part == part, _IN_USE)
 
 
@@ -78,7 +78,7 @@ def move(db: Db, ids: Iterable[int], part: str, *, sequence: int | None = None, 
 
 
 def batches(db: Db) -> list[Json]:
-    found = {
+    found: dict[int, Json] = {
         batch.batch: batch._asdict() | {"model_labelled": batch.origin == MODEL_LABELLED, "parts": {}}
         for batch in db.execute(BATCHES.select().order_by(BATCHES.c.batch))
     }

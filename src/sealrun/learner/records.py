@@ -134,7 +134,8 @@ def read_rounds(db: Db, first: int = 1) -> list[Round]:
     rounds = {}
     for body in bodies(db, ROUNDS.select().where(ROUNDS.c.sequence >= first).order_by(ROUNDS.c.sequence)):
         fields = {key: value for key, value in body.items() if key not in ("format", "hash")}
-        rounds[body["sequence"]] = Round(**fields | {"steps": [Step(**step) for step in body["steps"]]})
+        fields["steps"] = [Step(**step) for step in body["steps"]]
+        rounds[body["sequence"]] = Round(**fields)
     for receipt in bodies(db, RECEIPTS.select().where(RECEIPTS.c.sequence.between(first, max(rounds, default=0)))):
         rounds[receipt["sequence"]].receipts[receipt["step"]] = receipt
     return list(rounds.values())

@@ -31,8 +31,8 @@ def read_lines(home: Path, reference: Json) -> list[Any]:
 
 def data_settings(task: Task) -> DataSettings:
     """How stored rows are read: with the snapshot's tools, and with the repeats that weight a row."""
-    tools = task.folder / "tools.json"
+    own: Json = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "tools": None}
     if task.snapshot.tools:
-        write_json(tools, task.snapshot.tools)
-    own = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "tools": task.snapshot.tools and str(tools)}
+        write_json(task.folder / "tools.json", task.snapshot.tools)
+        own["tools"] = str(task.folder / "tools.json")
     return task.snapshot.recipe.data.model_copy(update=own)

@@ -37,8 +37,8 @@ class _Examiner:
         snapshot, scorer = self.task.snapshot, self.task.snapshot.scorer_of(part)
         records = Curator(snapshot, part).still_fitting(records)
         method = [snapshot.code.get(scorer), scorer.rpartition(":")[2], snapshot.tools, snapshot.max_new_tokens]
-        method += [snapshot.recipe.data.model_dump(include={"system", "plain_text", "overlong"}), self._template()]
-        key = hash_value([self._name(model), list(records.items()), method])
+        prompts = [snapshot.recipe.data.model_dump(include={"system", "plain_text", "overlong"}), self._template()]
+        key = hash_value([self._name(model), list(records.items()), [*method, *prompts]])
         if key not in self._earlier:
             results = self._generate(model, part, records, key)
             if not (scores := [line["score"] for line in results if line["score"] is not None]):
