@@ -66,3 +66,10 @@ def test_shared_prefixes_are_prefilled_once_and_finished_rows_leave_the_batch():
 def test_a_completion_ends_with_the_context_of_the_model():
     found = generate(Network(tiny_model("gpt2", max_position_embeddings=10)), [[5] * 7, [5] * 10], [], 50)
     assert [(len(item.ids), item.finished) for item in found] == [(3, False), (0, False)]
+
+
+def test_one_long_prompt_does_not_make_the_cache_of_every_row_long():
+    network, rows = Network(tiny_model(), max_tokens=16), []
+    network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+    generate(network, [[n, n] for n in range(10, 40)] + [[50] * 200], [], 2)
+    assert rows == [1, 30, 1, 1]

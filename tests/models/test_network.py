@@ -6,6 +6,7 @@ from support.gradients import assert_same, branching, one_row_at_a_time, through
 from support.tiny import tiny_model
 
 from sealrun.errors import InputError
+from sealrun.models.head import Head
 from sealrun.models.loading import recompute_activations
 from sealrun.models.lora import add_adapter
 from sealrun.models.network import Network
@@ -89,3 +90,24 @@ def test_the_model_still_works_by_itself():
 def test_a_misspelt_lora_target_is_refused_beside_a_good_one():
     with pytest.raises(InputError, match='Did you mean "v_proj"'):
         add_adapter(tiny_model(), LoraSettings(target_modules=["q_proj", "v_porj"]), seed=0)
+
+
+def test_in_bf16_a_confident_token_keeps_its_gradient():
+    head, target = Head(tiny_model().requires_grad_(False)), torch.tensor([7])
+    slopes = []
+    for bf16 in (False, True):
+        hidden = (head.layer.weight[target] * 60).requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            logprob = head.logprobs(hidden, target)
+        logprob.backward()
+        slopes.append(hidden.grad)
+    assert -1e-3 < logprob < 0 and (slopes[1] - slopes[0]).norm() < 0.1 * slopes[0].norm()
+
+
+def test_the_copies_of_a_long_rows_keys_are_linear_in_its_length(monkeypatch):
+    seen, attend = [], torch.nn.functional.scaled_dot_product_attention
+    counting = lambda q, k, *rest, **options: seen.append(k.shape[2]) or attend(q, k, *rest, **options)  # noqa: E731
+    network = Network(tiny_model(num_hidden_layers=1, max_position_embeddings=4096))
+    monkeypatch.setattr("sealrun.models.attention.scaled_dot_product_attention", counting)
+    network.score([Sequence([5] * 20 + [n] * 3000, [3019]) for n in (6, 7)])
+    assert 6000 < sum(seen) < 6 * 6000

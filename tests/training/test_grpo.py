@@ -99,11 +99,12 @@ def test_a_reward_of_nan_stops_the_run_naming_the_row(tmp_path):
 
 
 def test_a_reward_that_raises_stops_the_run_resumably_naming_the_row(tmp_path):
-    service = tmp_path / "service"
+    service, steps = tmp_path / "service", {"global_batch_size": 4, "max_steps": 6}
     reward = f"({LETTERS}) + (n == 3 and len(open({str(service)!r}).read()))"
     with pytest.raises(sealrun.SealrunError, match=r"train\.jsonl, line 4: .*FileNotFoundError"):
-        run(grpo_recipe(tmp_path, reward=reward, checkpoint={"every_steps": 1}))
-    assert json.loads((tmp_path / "run/result.json").read_text())["status"] == "failed"
+        run(grpo_recipe(tmp_path, reward=reward, training=steps))
+    failed = json.loads((tmp_path / "run/result.json").read_text())
+    assert failed["status"] == "failed" and failed["sealed_step"] == failed["steps"] > 0
     service.touch()
-    unbroken = run(grpo_recipe(tmp_path, "unbroken", reward=reward))
+    unbroken = run(grpo_recipe(tmp_path, "unbroken", reward=reward, training=steps))
     assert run(tmp_path / "run.json")["weights_sha256"] == unbroken["weights_sha256"]

@@ -100,6 +100,9 @@ class TreeLayout:
                 tensor[0].transpose(0, 1).index_select(0, blocks.gather).transpose(0, 1)[None]
                 for tensor in (key, value)
             )
+        if not query.is_cpu and any(mask is not None for mask in blocks.masks):
+            # On CUDA, no fused kernel takes both a mask and grouped heads.
+            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         grouped = query.shape[1] != key.shape[1]
         parts = query.split(blocks.queries, 2), key.split(blocks.keys, 2), value.split(blocks.keys, 2), blocks.masks
         outputs = [
@@ -116,7 +119,7 @@ class TreeLayout:
         depths = np.concatenate([np.arange(offset), np.array(tree.depths) + offset])
         ends = np.concatenate([np.full(offset, len(tree)), tree.ends]) + offset
         queries, keys, masks = [], [], []
-        for block in self._cut(window, size=96 if like.is_cpu else 1024):
+        for block in self._cut(window, least=96 if like.is_cpu else 1024):
             nodes = np.arange(block.start, block.stop) + offset
             # In depth-first order, an ancestor of any node of a block is in it, or is one of its first node.
             seen = np.concatenate([np.arange(offset), tree.ancestors(block.start) + offset, nodes])
@@ -141,15 +144,21 @@ class TreeLayout:
         is_root_chain = depths[block.start] == 0 and depths[block[-1]] == len(block) - 1
         return is_root_chain and not self.offset and len(block) <= (window or len(block))
 
-    def _cut(self, window: int | None, size: int) -> Iterator[range]:
+    def _cut(self, window: int | None, least: int) -> Iterator[range]:
         """Whole chains where they fit: a block across two chains computes pairs that its mask then hides."""
+
+        def size(block: range) -> int:
+            """Each block has a copy of the keys before it. Growing with them keeps all the copies linear in size."""
+            before = self.offset + self.tree.depths[block.start]
+            return max(least, min(before, window or before) // 3)
+
         block = range(0)
         for chain in self.tree.chains:
-            if block and len(block) + len(chain) > size:
+            if block and len(block) + len(chain) > size(block):
                 yield block
                 block = range(chain.start, chain.start)
             block = range(block.start, chain.stop)
-            while len(block) > size and not self._is_causal(block, window):
-                yield block[:size]
-                block = block[size:]
+            while len(block) > size(block) and not self._is_causal(block, window):
+                yield block[: size(block)]
+                block = block[size(block) :]
         yield block

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sealrun.errors import SealrunError
 from sealrun.models.attention import TreeLayout
 from sealrun.models.decoding import Decoding
 from sealrun.models.loading import context_length
 from sealrun.models.network import Network
 from sealrun.models.tree import Tree, common_length
+from sealrun.runs.interfaces import Diverged
 
 _ROWS_PER_BATCH = 64
-_PROMPT_TOKENS_PER_BATCH = 8192
+_PREFILLED_PASSES, _CACHED_PASSES = 16, 64
+"""A batch's limits on tokens, in training passes: with no gradients, a token takes far less memory."""
 
 
 @dataclass
@@ -64,7 +65,7 @@ def generate(
         network.eval()
         with network.autocast():
             if network.path == "tree":
-                for batch in _batches(waiting):
+                for batch in _batches(waiting, network.max_tokens):
                     _decode(network, batch, temperature)
             else:
                 for request in waiting:
@@ -74,16 +75,23 @@ def generate(
     return [request.completion for request in requests]
 
 
-def _batches(requests: list[_Request]) -> Iterator[list[_Request]]:
+def _batches(requests: list[_Request], pass_tokens: int) -> Iterator[list[_Request]]:
     """As few as fit, and of like size: a step costs nearly the same for one row as for many."""
     rows = -(-len(requests) // -(-len(requests) // _ROWS_PER_BATCH)) if requests else 0
     batch: list[_Request] = []
-    tokens = 0
+    prefilled = 0
     for request in requests:
-        tokens += len(request.prompt) - (common_length(batch[-1].prompt, request.prompt) if batch else 0)
-        if batch and (len(batch) == rows or tokens > _PROMPT_TOKENS_PER_BATCH):
-            yield batch
-            batch, tokens = [], len(request.prompt)
+        if batch:
+            prefilled += len(request.prompt) - common_length(batch[-1].prompt, request.prompt)
+            longest = max(len(member.prompt) + member.room for member in [*batch, request])
+            cached = (len(batch) + 1) * (longest - common_length(batch[0].prompt, request.prompt))
+            if (
+                len(batch) == rows
+                or prefilled > _PREFILLED_PASSES * pass_tokens
+                or cached > _CACHED_PASSES * pass_tokens
+            ):
+                yield batch
+                batch, prefilled = [], 0
         batch.append(request)
     if batch:
         yield batch
@@ -129,7 +137,7 @@ def _decode_plainly(network: Network, request: _Request, temperature: float) -> 
 def _choose(logits: Tensor, requests: list[_Request], temperature: float) -> list[int]:
     best = logits.max(dim=1, keepdim=True)
     if not best.values.isfinite().all():
-        raise SealrunError("The model's logits are not finite, so it has diverged. Train it with a lower rate.")
+        raise Diverged("The model's logits are not finite, so it has diverged. Train it with a lower rate.")
     if not temperature:
         return best.indices[:, 0].tolist()
     cumulative = (logits - best.values).div_(temperature).exp_().cumsum(dim=1, dtype=torch.float64)

@@ -53,7 +53,9 @@ class _FrozenHead(torch.autograd.Function):
         logits -= logits.amax(dim=1, keepdim=True)
         chosen = logits.gather(1, targets[:, None])
         total = logits.exp_().sum(dim=1, keepdim=True)
-        slope = (weight[targets] - (logits @ weight) / total) * (head.scale / temperature)
+        # The difference is taken before the product: in bf16, that would round a confident token's gradient away.
+        logits.scatter_(1, targets[:, None], chosen.exp() - total)
+        slope = (logits @ weight) * (-head.scale / temperature / total)
         context.save_for_backward(slope)
         return (chosen - total.log()).squeeze(1)
 

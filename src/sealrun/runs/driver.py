@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 
 from sealrun.runs.host import Host
-from sealrun.runs.interfaces import MakeStepper, Progress, Team
+from sealrun.runs.interfaces import MakeStepper, NotBegun, Progress, Team
 from sealrun.runs.job import Job
 from sealrun.runs.session import Session
 from sealrun.storage import Json
@@ -45,11 +45,18 @@ def _run(session: Session, make_stepper: MakeStepper) -> Json:
         if session.checkpoint:
             stepper.load(session.checkpoint)
     reason = session.begin(stepper.choices, stepper.execution)
+    sealed = session.step
     while not reason and session.step < session.job.total:
         step = session.step + 1
-        session.log(step, stepper.advance(step))
+        try:
+            session.log(step, stepper.advance(step))
+        except NotBegun:
+            if session.step > sealed:
+                session.seal(stepper.save)
+            raise
         decision = session.decide()
         if decision.seal:
             session.seal(stepper.save)
+            sealed = step
         reason = decision.pause
     return session.pause(reason) if reason else session.finish(stepper.finish)

@@ -43,7 +43,7 @@ class Stepper(Protocol):
     """Whatever can change the bits without changing the plan: device, threads, pass size."""
 
     def advance(self, step: int) -> Update:
-        """Does update `step`, counted from 1. If it raises, the state is not saved."""
+        """Does update `step`, counted from 1. If it raises, other than NotBegun, the state is not saved."""
 
     def save(self, folder: Path) -> None:
         """Writes this worker's files into an existing folder that all workers share."""
@@ -105,6 +105,10 @@ class Progress:
 
     def end(self) -> None:
         pass
+
+
+class NotBegun(SealrunError):
+    """An update failed on every worker before it changed anything, so the state can still be saved."""
 
 
 class Diverged(SealrunError):

@@ -72,12 +72,13 @@ class Training:
 
         lines: list[Json] = []
         where = {"step": step, "stage": plan.stages[locate(plan, step)[0]].name}
-        if is_logged(plan, step):
+        loss = outcome.loss if outcome.tokens else None  # with every row dropped, there is none
+        if is_logged(plan, step) and loss is not None:
             measured = {"loss": outcome.loss, **applied, **self._rates(factor), "tokens": outcome.tokens}
             lines.append(where | measured | outcome.metrics)
         if evaluation:
             lines.append(where | evaluation)
-        return Update({"metrics.jsonl": lines, **outcome.logs}, outcome.loss, outcome.tokens, evaluation, timing)
+        return Update({"metrics.jsonl": lines, **outcome.logs}, loss, outcome.tokens, evaluation, timing)
 
     def save(self, folder: Path) -> None:
         self.rule.save(folder)

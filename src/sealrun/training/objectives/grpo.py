@@ -8,9 +8,11 @@ from torch import Tensor
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
+from sealrun.errors import SealrunError
 from sealrun.models.generation import Completion, generate
 from sealrun.models.sequences import Sequence
 from sealrun.models.token_cache import TokenizedRows, prompted
+from sealrun.runs.interfaces import Diverged, NotBegun
 from sealrun.storage import Json, derive_seed
 from sealrun.training.objectives.base import Outcome, Setting
 from sealrun.training.objectives.chat import ChatObjective
@@ -87,7 +89,12 @@ class Grpo(ChatObjective):
                 for key, text, made, each in zip(own, texts, completions, scores, strict=True)
             ]
 
-        return [rollout for share in self.workers.together(sample) for rollout in share]
+        try:
+            return [rollout for share in self.workers.together(sample) for rollout in share]
+        except Diverged:
+            raise
+        except SealrunError as error:
+            raise NotBegun(str(error)) from error
 
     def complete(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
         room, temperature = self.training.max_completion_length, self.training.temperature
