@@ -18,7 +18,7 @@ output_dir: runs/small
 training:
   max_tokens: 524288            # 256 updates
   global_batch_size: 32         # 4 workers × 8 windows × 64 tokens
-  learning_rate: 0.005
+  learning_rate: 0.002
   adam_beta2: 0.99
   weight_decay: 0.1
   warmup_steps: 0.05

@@ -1,10 +1,11 @@
 """Several decentralized workers on one device: each trained tensor has a leading worker axis."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ class Pack:
     def __init__(self, network: WindowNetwork, size: int) -> None:
         self.network, self.size = network, size
         self.own = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        self.weights = {name: _stacked([value] * size) for name, value in self.own.items()}
+        self.weights = {name: torch.stack([own.detach()] * size).requires_grad_() for name, own in self.own.items()}
         names = {id(value): name for name, value in self.own.items()}
         # A tied weight has one name and several places.
         self._places = [
@@ -40,23 +41,21 @@ class Pack:
         losses = []
         for first in range(0, self.size, together):
             group = shares[first : first + together]
+            passes: Iterable[np.ndarray]
             if len(group) == 1:
-                lent, passes = self._lend(first), map(stream.windows, network.cut(group[0], stream.length))
+                passes = map(stream.windows, network.cut(group[0], stream.length))
             else:
-                windows = stream.windows([window for share in group for window in share])
-                lent, passes = (
-                    self._lend(slice(first, first + together)),
-                    iter([windows.reshape(len(group), count, -1)]),
-                )
-            with self._using(lent, len(group)):
+                passes = [np.stack([stream.windows(share) for share in group])]
+            with self._using(self._lend(first, len(group)), len(group)):
                 for windows in passes:
                     loss = network.summed_loss(windows) / (count * stream.length)
                     loss.backward()
                     losses.append(loss.detach())
         return torch.stack(losses).double().sum().item()
 
-    def _lend(self, workers: int | slice) -> dict[str, Tensor]:
-        """Views of some workers' weights, whose gradients add up in place."""
+    def _lend(self, first: int, count: int) -> dict[str, Tensor]:
+        """Views of some workers' weights, whose gradients add up in place. Those of one have no worker axis."""
+        workers = first if count == 1 else slice(first, first + count)
         lent = {}
         for name, stacked in self.weights.items():
             assert stacked.grad is not None
@@ -105,10 +104,6 @@ class Pack:
             return False
         finally:
             network.bf16 = bf16
-
-
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack([tensor.detach() for tensor in tensors]).requires_grad_()
 
 
 def _linear(layer: Any, workers: int, inputs: Tensor) -> Tensor:
