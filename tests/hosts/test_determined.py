@@ -37,6 +37,14 @@ except SealrunError as error:
 print(json.dumps(result | dict(advanced=toy.advanced, kept=steps_kept(job.folder))))
 sys.exit(exit_status(result))
 """
+PLANNED = """
+import json
+from support.steppers import *
+
+plan = json.loads(Path(sys.argv[1]).read_text())
+job = Job(plan, Path("run").absolute(), plan["environment"], pause_after=int(sys.argv[2]))
+drive(job, lambda *_: Toy(), host=choose_host(job))
+"""
 
 
 def needs_client(test):
@@ -48,6 +56,12 @@ def master(tmp_path):
     with Master(tmp_path) as server:
         yield server
         server.shutdown()
+
+
+def sealrun_with_client():
+    """Our own Python, which has torch, finds the client after its own packages."""
+    (client,) = Path(PYTHON).parents[1].glob("lib/*/site-packages")
+    return f"import sys; sys.path.append({str(client)!r}); from sealrun.cli.app import main; main()"
 
 
 def trial(master, status, keys="", hooks="{}", **options):
@@ -126,12 +140,9 @@ def test_the_example_drill_passes_over_two_allocations(master):
 def test_sealrun_train_is_preempted_and_goes_on_elsewhere_to_the_same_bits(master, tmp_path):
     keys = {"training": {"max_steps": 100}, "lora": {"r": 4, "dropout": 0.1}}
     unbroken = sealrun("train", write_recipe(tmp_path, "unbroken", **keys), "--json").json
-    # Our own Python, which has torch, finds the client after its own packages.
-    (client,) = Path(PYTHON).parents[1].glob("lib/*/site-packages")
-    program = f"import sys; sys.path.append({str(client)!r}); from sealrun.cli.app import main; main()"
     results = []
     for preempt_after in (3, None):
-        arguments = ["-c", program, "train", write_recipe(tmp_path, **keys), "--json"]
+        arguments = ["-c", sealrun_with_client(), "train", write_recipe(tmp_path, **keys), "--json"]
         done = master.allocate(*arguments, preempt_after=preempt_after, python=sys.executable)
         assert done.returncode == 0, done.stderr
         results.append(json.loads(done.stdout))
@@ -139,6 +150,19 @@ def test_sealrun_train_is_preempted_and_goes_on_elsewhere_to_the_same_bits(maste
     assert [result["status"] for result in results] == ["paused", "completed"]
     assert results[1]["weights_sha256"] == unbroken["weights_sha256"]
     assert [body["metrics"]["stepsCompleted"] for body in master.posted("metrics")] == list(range(1, 101))
+
+
+@needs_client
+def test_an_empty_machine_plans_with_the_global_batch_of_the_newest_snapshot_that_has_a_plan(master, tmp_path):
+    recipe = write_recipe(tmp_path, training={"global_batch_size": None, "per_device_train_batch_size": 2})
+    first = plan(recipe, workers=3)
+    first.save(tmp_path / "saved.json")
+    for step in (1, 2):
+        done = master.allocate("-c", PLANNED, tmp_path / "saved.json", str(step))
+        assert done.returncode == 0, done.stderr
+    (master.storage / list(master.checkpoints)[-1] / "plan.json").write_text("{")
+    done = master.allocate("-c", sealrun_with_client(), "train", recipe, "--dry-run", "--json", python=sys.executable)
+    assert json.loads(done.stdout)["plan_id"] == first.plan_id != plan(recipe).plan_id, done.stderr
 
 
 def test_the_example_experiment_names_a_recipe_that_plans(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -6,8 +7,11 @@ import pytest
 from support.steppers import source_environment
 
 from sealrun.cli.app import main
+from sealrun.hosts import drill as drills
 from sealrun.hosts.chain import Chain
 from sealrun.hosts.drill import Drill, verdict
+from sealrun.hosts.select import choose_host
+from sealrun.plans.cluster import SlurmSettings
 from sealrun.runs.driver import drive
 
 
@@ -40,6 +44,23 @@ def test_the_drill_fails_when_nothing_resumed(tmp_path):
     drill = Drill(tmp_path, 1)
     drive(drill.job(), lambda *_: Chain())
     assert verdict(drill, [])["problems"] == ["The chain never resumed from a checkpoint."]
+
+
+def test_a_drill_never_restores_an_earlier_one_from_the_same_store(tmp_path):
+    for _ in range(2):
+        job = Drill(tmp_path / "drill", 1, str(tmp_path / "store")).job("halting")
+        statuses = [drive(job, lambda *_: Chain(), host=choose_host(job))["status"] for _ in range(2)]
+        assert statuses == ["paused", "completed"]
+        shutil.rmtree(job.folder)
+
+
+def test_a_second_call_waits_for_the_drill_that_was_submitted(tmp_path, monkeypatch):
+    job = Drill(tmp_path, 1).job("halting")
+    for _ in range(2):
+        drive(job, lambda *_: Chain())
+    monkeypatch.setattr(drills.slurm, "slurm_status", lambda _: {"id": "7"})
+    monkeypatch.setattr(drills, "is_queued", lambda _: False)
+    assert drills.drill_on_slurm(Drill(tmp_path, 1), SlurmSettings(), print)["status"] == "passed"
 
 
 @pytest.mark.parametrize(

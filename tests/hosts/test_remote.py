@@ -229,6 +229,17 @@ def test_the_deadline_follows_the_run_to_another_machine(run, remote, sealed, mo
         run_toy(run, remote=remote, max_wall_seconds=100.0, invoked=later)
 
 
+def test_with_a_deadline_only_a_machine_that_knows_the_first_start_goes_on_in_an_outage(run, remote):
+    down = raising(ConnectionError("no route"))
+    run_toy(run, remote=remote, max_wall_seconds=100.0, pause_after=2)
+    assert run_watched(run, remote, down, max_wall_seconds=100.0, pause_after=4)["sealed_step"] == 4
+    shutil.rmtree(run)
+    with pytest.raises(SealrunError, match=r"no route.* could reset runtime.max_wall_seconds") as refusal:
+        run_watched(run, remote, down, max_wall_seconds=100.0)
+    assert (refusal.value.exit_status, contents(run)) == (1, {})
+    finish_from(run, remote, 3, max_wall_seconds=100.0)
+
+
 def test_a_store_with_another_plan_or_other_files_is_refused_and_untouched(run, remote, tmp_path):
     run_toy(tmp_path / "theirs", 12, remote=remote, pause_after=2)
     before = contents(remote)

@@ -2,11 +2,10 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
+from support.cluster import whole_cluster
 from support.processes import sealrun
 from support.recipes import sums, write_recipe, write_rows
 from support.steppers import events, source_environment, toy_job, wait_for
@@ -33,7 +32,7 @@ def dawdle(completions, **_):
 def jobs(monkeypatch):
     """Each test has the cluster to itself, and its jobs end with it."""
     monkeypatch.setenv("PYTHONPATH", source_environment()["PYTHONPATH"])
-    with FileLock(Path(tempfile.gettempdir(), "sealrun-test-slurm.lock")):
+    with whole_cluster():
         ids = []
         yield ids
         for job_id in filter(is_queued, ids):
@@ -57,20 +56,38 @@ def attempts(job_id):
     return len(call("sacct", "-X", "-D", "--noheader", f"--jobs={job_id}").splitlines())
 
 
+def dawdling_recipe(folder, **keys):
+    (folder / "scorer.py").write_text(SCORER)
+    write_rows(folder / "dev.jsonl", sums(1, start=50))
+    evaluation = {"dataset": "dev.jsonl", "scorer": "scorer.py:dawdle", "every_steps": 1, "max_new_tokens": 1}
+    keys |= {"training": {"max_steps": 60}, "lora": {"r": 4, "dropout": 0.1}, "evaluation": evaluation}
+    return write_recipe(folder, **keys)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    sealrun("train", dawdling_recipe(folder), "--workers", "2")
+    return folder / "run"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("cause", "reason"), [("preemption", "SIGTERM"), ("time limit", "SIGUSR1")])
-def test_a_two_node_run_requeues_itself_and_ends_with_the_bits_of_an_unbroken_one(tmp_path, jobs, cause, reason):
-    (tmp_path / "scorer.py").write_text(SCORER)
-    write_rows(tmp_path / "dev.jsonl", sums(1, start=50))
-    evaluation = {"dataset": "dev.jsonl", "scorer": "scorer.py:dawdle", "every_steps": 1, "max_new_tokens": 1}
-    keys = {"training": {"max_steps": 60}, "lora": {"r": 4, "dropout": 0.1}, "evaluation": evaluation}
-    recipe = write_recipe(tmp_path, slurm={"nodes": 2, "time": "2:00" if cause == "time limit" else "20:00"}, **keys)
+def test_a_two_node_run_requeues_itself_and_ends_with_the_bits_of_an_unbroken_one(
+    tmp_path, jobs, unbroken, cause, reason
+):
+    recipe = dawdling_recipe(tmp_path, slurm={"nodes": 2, "time": "20:00"})
     run, job_id = tmp_path / "run", sealrun("train", recipe, "--on", "slurm", "--json").json["job_id"]
     jobs.append(job_id)
     assert sealrun("status", run, "--json").json["slurm"]["id"] == job_id
+    wait_for(lambda: (run / "metrics.jsonl").exists() or not is_queued(job_id), 300, pause=1)
     if cause == "preemption":
-        wait_for(lambda: (run / "metrics.jsonl").exists() or not is_queued(job_id), 300, pause=1)
         call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+    else:
+        # The warning comes 4 minutes before the limit, so this makes it due now, however long the loading took.
+        call("scontrol", "update", f"JobId={job_id}", "TimeLimit=4")
+        wait_for(lambda: events(run, "paused"), pause=0.2)
+        call("scontrol", "update", f"JobId={job_id}", "TimeLimit=20")
     wait_until_gone(job_id)
 
     status = run_status(run)
@@ -79,9 +96,8 @@ def test_a_two_node_run_requeues_itself_and_ends_with_the_bits_of_an_unbroken_on
     assert paused["reason"] == reason
     assert 0 < paused["step"] == resumed["step"] < 60
     assert (resumed["slurm_restart"], resumed["slurm_nodes"], resumed["execution"]["workers"]) == (1, "n[1-2]", 2)
-    unbroken = sealrun("train", write_recipe(tmp_path, "unbroken", **keys), "--workers", "2", "--json").json
-    assert status["weights_sha256"] == unbroken["weights_sha256"]
-    assert (run / "metrics.jsonl").read_bytes() == (tmp_path / "unbroken/metrics.jsonl").read_bytes()
+    assert status["weights_sha256"] == run_status(unbroken)["weights_sha256"]
+    assert (run / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
     sealrun("verify", run)
 
 

@@ -4,6 +4,7 @@ import subprocess
 import time
 
 import pytest
+from support.cluster import whole_cluster
 from support.sweeps import RATE, pretend, write_sweep
 from support.tiny import shared_tiny_model
 
@@ -79,6 +80,27 @@ def test_a_cluster_that_does_not_answer_fails_the_audit_of_what_was_not_saved(tm
     assert "no end of task 1_0 was saved, and sacct failed: no database" in cli("audit", path, status=1)
 
 
+@pytest.mark.parametrize(("sealed_in", "requeued"), [("001-seed2", True), ("001-seed1", False)])
+def test_a_paused_task_is_requeued_only_if_its_own_run_sealed_something(tmp_path, cli, cluster, sealed_in, requeued):
+    cli("run", write_sweep(tmp_path, grid={}), "--on", "slurm")
+    commands = """
+        srun() { mkdir -p "$SEALED/step-00000001.json"; return 75; }
+        squeue() { echo RUNNING N/A None; }
+        scontrol() { echo "$@"; }
+    """
+    variables = {"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "8", "SLURM_ARRAY_TASK_ID": "1"}
+    variables |= {"SEALED": str(tmp_path / "sweep/runs" / sealed_in / "seals"), "PATH": os.environ["PATH"]}
+    done = subprocess.run(["bash", "-c", commands + cluster.scripts[0]], env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == ((75, "requeue 8_1\n") if requeued else (1, ""))
+    assert ("Raise slurm.time" in done.stderr) != requeued
+
+
+@pytest.fixture
+def real_cluster():
+    with whole_cluster():
+        yield
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 300
     while not condition():
@@ -88,7 +110,7 @@ def wait_for(condition):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("SEALRUN_TEST_SLURM"), reason="no Slurm cluster: see .ci/clusters.sh")
-def test_an_array_runs_on_slurm_and_is_audited_after_the_cluster_has_gone(tmp_path, cli, monkeypatch):
+def test_an_array_runs_on_slurm_and_is_audited_after_the_cluster_has_gone(tmp_path, cli, monkeypatch, real_cluster):
     def run_to_the_end(*options, meanwhile=lambda job: None):
         (job,) = cli("run", path, "--on", "slurm", *options, "--json")["job_ids"]
         meanwhile(job)

@@ -172,3 +172,12 @@ def test_a_summary_does_not_guess_which_way_is_better(cli):
     Path("a.csv").write_text(RUNS.replace("loss", "accuracy"))
     assert "--goal" in cli("summary", "a.csv", "--metric", "accuracy", status=2)
     assert cli("summary", "a.csv", "--metric", "accuracy", "--goal", "max", "--json")["winner"]["mean"] == 3.625
+
+
+def test_only_an_empty_status_or_a_word_for_success_counts_as_a_result(cli):
+    lost = ["TIMEOUT", "CANCELLED by 0", "error", "interrupted"]
+    rows = [f"{n},1,{9 - n},{status}\n" for n, status in enumerate(["", "COMPLETED", "Finished", *lost])]
+    Path("a.csv").write_text("lr,seed,loss,status\n" + "".join(rows))
+    found = cli("summary", "a.csv", "--metric", "loss", "--json")
+    assert [group["mean"] for group in found["groups"]] == [7, 8, 9, None, None, None, None]
+    assert "timeout (1), cancelled by 0 (1), error (1), interrupted (1)" in found["warnings"][-1]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,23 @@ def test_each_run_gets_the_frozen_code_and_a_remote_of_its_own(tmp_path):
     plan = read_plan(sweep.root / "frozen/plans/001-seed2.json")
     file = Path(plan.recipe.rewards[1].name.removesuffix(":reward"))
     assert file.is_relative_to(sweep.root / "frozen") and file.read_text() == (tmp_path / "mine.py").read_text()
-    assert plan.recipe.checkpoint.remote == str(tmp_path / "store/001-seed2")
+    assert Path(plan.recipe.checkpoint.remote).match(f"{tmp_path}/store/sweep-*/001-seed2")
+
+
+def test_sweeps_of_one_recipe_share_no_place_in_the_store_and_each_finds_its_own_again(tmp_path):
+    def places(sweep):
+        return {sweep.plan(cell).recipe.checkpoint.remote for cell in sweep.cells}
+
+    def anew(*overrides):
+        shutil.rmtree(tmp_path / "sweep")
+        return places(prepare(path, overrides))
+
+    path = write_sweep(tmp_path, recipe={"checkpoint": {"remote": "store"}}, grid={RATE: [1e-3, 1e-2]})
+    first = pretend_all(prepare(path))
+    ours, confirmation = places(first), places(prepare_confirmation(first, 2, 2))
+    namesake = places(prepare(path, ["output_dir=other/sweep"]))
+    assert anew() == ours
+    assert len(ours | confirmation | namesake | anew("training.max_grad_norm=null")) == 16
 
 
 def test_a_dry_run_lists_the_runs_and_writes_nothing(tmp_path, cli):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,6 +26,7 @@ def drill(
     overrides: SetOption = None,
     print_script: Annotated[bool, typer.Option("--print-script", help="Print the Slurm script instead.")] = False,
     allocation: Annotated[Literal["plain", "budgeted", "halting"] | None, typer.Option(hidden=True)] = None,
+    token: Annotated[str, typer.Option(hidden=True)] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Check that pause and resume work here.
@@ -45,7 +47,7 @@ def drill(
         show({"script": drills.slurm_script(planned, settings.slurm)}, as_json, lambda result: [result["script"]])
         return
     if allocation:
-        raise typer.Exit(exit_status(drills.run_allocation(planned, allocation)))
+        raise typer.Exit(exit_status(drills.run_allocation(replace(planned, token=token), allocation)))
     if on == "slurm":
         result = drills.drill_on_slurm(planned, settings.slurm, say)
     else:

@@ -1,6 +1,7 @@
 """`sealrun plan` and `sealrun train`."""
 
 import sys
+import time
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -64,6 +65,7 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Start a run, or resume it."""
+    invoked = time.time()  # the imports and the planning count towards the budgets
     from sealrun.cli.progress import console_progress
     from sealrun.hosts.rendezvous import find_rendezvous
     from sealrun.hosts.select import exit_status
@@ -80,7 +82,7 @@ def train(
     if smoke or canary:
         kind: Kind = "smoke" if smoke else "canary"
         trial = rehearsal.prepare(recipe, overrides, kind, workers=workers, on_slurm=on is Place.slurm, go=go)
-    planned = trial.plan if trial else planning.plan(recipe, overrides, workers=workers)
+    planned = trial.plan if trial else planning.plan(recipe, overrides, workers=workers, ask_stores=True)
     if dry_run:
         return show(planned.to_json(), as_json, _describe_plan)
     rendezvous = find_rendezvous()
@@ -98,9 +100,11 @@ def train(
         )
     with catch_signals():
         if trial:
-            result = rehearsal.rehearse(trial, workers=workers, progress=console_progress(), **flags)
+            result = rehearsal.rehearse(trial, workers=workers, progress=console_progress(), invoked=invoked, **flags)
         else:
-            result = training.train(planned, workers=workers, go=go, progress=console_progress(), **flags)
+            result = training.train(
+                planned, workers=workers, go=go, progress=console_progress(), invoked=invoked, **flags
+            )
         if leads:
             show(result, as_json, lambda result: _describe_result(result, planned.folder))
     raise typer.Exit(exit_status(result))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -129,6 +130,7 @@ def compare(
 @group.command(hidden=True)
 def task(folder: Path, runs: str) -> None:
     """What each task of a sweep's Slurm array does."""
+    invoked = time.time()
     from sealrun.operations.training import train
     from sealrun.runs.signals import catch_signals
     from sealrun.sweeps.arrays import plan_of_task
@@ -136,7 +138,7 @@ def task(folder: Path, runs: str) -> None:
     from sealrun.sweeps.local import Log
 
     with catch_signals():
-        result = train(plan_of_task(open_sweep(folder), runs), progress=Log())
+        result = train(plan_of_task(open_sweep(folder), runs), progress=Log(), invoked=invoked)
     raise typer.Exit(PAUSED_EXIT_STATUS if result["status"] == "paused" else 0)
 
 
@@ -168,7 +170,7 @@ def _start(sweep: "Sweep", slurm: "SlurmSettings | None", jobs: int | None, as_j
 
 def _become_frozen(sweep: "Sweep", jobs: int, as_json: bool) -> None:
     """Replaces this process by the frozen copy of Sealrun, so that signals and the exit status are its own."""
-    from sealrun.sweeps.local import threads_for
+    from sealrun.operations.launcher import threads_for
 
     sweep.require_whole()
     if jobs > 1:

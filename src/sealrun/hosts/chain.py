@@ -12,8 +12,8 @@ def chain_environment() -> dict[str, str]:
     return {"sealrun_source": source_hash()}
 
 
-def chain_plan(steps: int) -> Json:
-    definition = {"method": "drill", "steps": steps}
+def chain_plan(steps: int, token: str = "") -> Json:
+    definition = {"method": "drill", "steps": steps, "token": token}
     return {
         "format": 1,
         "plan_id": hash_value(definition),

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from sealrun.errors import InputError
@@ -11,10 +12,11 @@ from sealrun.hosts.copying import CopyingHost
 from sealrun.hosts.restoring import Restorer, require_restart
 from sealrun.hosts.snapshots import Snapshot, send
 from sealrun.hosts.stores import FolderStore
+from sealrun.plans.plan import Plan, read_plan
 from sealrun.runs.interfaces import Notify, Update
 from sealrun.runs.job import Job
-from sealrun.runs.layout import METRICS
-from sealrun.storage import Json
+from sealrun.runs.layout import METRICS, PLAN
+from sealrun.storage import Json, hash_value
 
 _TRIAL_INFO = Path("/run/determined/info/trial.json")
 _PREEMPTED = "preempted by Determined"
@@ -23,6 +25,44 @@ _PROGRESS_SECONDS = 10
 
 def in_trial() -> bool:
     return _TRIAL_INFO.exists()
+
+
+def _client() -> Any:
+    try:
+        import determined
+        import determined.core
+    except ImportError as error:
+        raise InputError(
+            f"This is a Determined trial, but its client cannot be imported ({error}). "
+            "Install Sealrun into the Python that Determined sets up in the container."
+        ) from error
+    return determined
+
+
+def _context() -> Any:
+    """Only our leading worker reports to the master, so the client sees a team of one."""
+    core = _client().core
+    return core.init(distributed=core.DummyDistributedContext(), tensorboard_mode=core.TensorboardMode.MANUAL)
+
+
+def trial_hash() -> str:
+    """The same in every allocation of this trial, and in no other trial."""
+    info = _client().get_cluster_info()
+    return hash_value([info.cluster_id, info.trial.trial_id])
+
+
+def published_plan() -> Plan | None:
+    """That of the trial's newest checkpoint which has a whole one. Only that file is downloaded."""
+    determined = _client()
+    if not (storage_id := determined.get_cluster_info().latest_checkpoint):
+        return None
+    checkpoints = _context().checkpoint  # the context is not entered, so it starts no threads and reports nothing
+    while storage_id:
+        with suppress(determined.errors.CheckpointNotFound, InputError), TemporaryDirectory() as folder:
+            checkpoints.download(storage_id, folder, selector=lambda name: name == PLAN)
+            return read_plan(Path(folder, PLAN))
+        storage_id = checkpoints.get_metadata(storage_id).get("previous")
+    return None
 
 
 class DeterminedHost(CopyingHost):
@@ -35,20 +75,11 @@ class DeterminedHost(CopyingHost):
         self._last_progress: tuple[float, Future[None]] | None = None
 
     def open(self, notify: Notify) -> None:
-        try:
-            import determined
-            from determined import core
-        except ImportError as error:
-            raise InputError(
-                f"This is a Determined trial, but its client cannot be imported ({error}). "
-                "Install Sealrun into the Python that Determined sets up in the container."
-            ) from error
+        determined = _client()
         self._info = determined.get_cluster_info()
         self._latest: str | None = self._info.latest_checkpoint
         self._not_found = determined.errors.CheckpointNotFound
-        # Only our leading worker talks to the master, so the client sees a team of one.
-        context = core.init(distributed=core.DummyDistributedContext(), tensorboard_mode=core.TensorboardMode.MANUAL)
-        self._core: Any = self._cleanup.enter_context(context)
+        self._core: Any = self._cleanup.enter_context(_context())
         if self._latest:
             self._published = self._own_metadata(self._latest)["steps_completed"]
         super().open(notify)

@@ -2,12 +2,13 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +17,7 @@ from pydantic import Field
 from sealrun.errors import PAUSED_EXIT_STATUS, InputError
 from sealrun.hosts import slurm
 from sealrun.hosts.chain import Chain, chain_environment, chain_plan
-from sealrun.hosts.determined import in_trial
+from sealrun.hosts.determined import in_trial, trial_hash
 from sealrun.hosts.select import choose_host
 from sealrun.hosts.slurm_jobs import is_queued
 from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
@@ -29,7 +30,7 @@ from sealrun.runs.logs import RunningDigest, encode, last_lines, read_lines
 from sealrun.runs.signals import Signals, catch_signals
 from sealrun.runs.verify import stored_result, verify_run
 from sealrun.settings import Section
-from sealrun.storage import Json
+from sealrun.storage import Json, read_json
 
 _STEP_SECONDS = 0.05
 _WEEK = 7 * 86400.0
@@ -58,17 +59,20 @@ class Drill:
     seconds: int
     """How long the chain takes, without its pauses."""
     remote: str | None = None
+    token: str = field(default_factory=lambda: secrets.token_hex(6))
+    """Tells this drill from every other, so that none can pass on the work of an earlier one."""
 
     @property
     def steps(self) -> int:
         return round(self.seconds / _STEP_SECONDS)
 
     def job(self, allocation: Allocation = "plain") -> Job:
+        remote = self.remote and f"{self.remote}/drill-{self.token}"
         return Job(
-            chain_plan(self.steps),
+            chain_plan(self.steps, self.token),
             self.folder,
             chain_environment(),
-            CheckpointSettings(every_steps=self.steps // 10, remote=self.remote),
+            CheckpointSettings(every_steps=self.steps // 10, remote=remote),
             max_invocation_seconds=self.seconds * 0.3 if allocation == "budgeted" else None,
             max_wall_seconds=_WEEK,
             pause_after=self.steps // 2 if allocation == "halting" else None,
@@ -76,7 +80,7 @@ class Drill:
 
     def command(self, allocation: Allocation) -> list[str]:
         remote = ["--set", f"checkpoint.remote={json.dumps(self.remote)}"] if self.remote else []
-        options = ["--seconds", str(self.seconds), "--allocation", allocation, *remote]
+        options = ["--seconds", str(self.seconds), "--allocation", allocation, "--token", self.token, *remote]
         return [sys.executable, "-m", "sealrun", "drill", str(self.folder), *options]
 
 
@@ -137,6 +141,8 @@ def drill_on_slurm(drill: Drill, settings: SlurmSettings, say: Callable[[str], N
     if job is None:
         _require_unused(drill)
         job = {"id": slurm.submit(drill.job(), settings, drill.command("halting"))["job_id"]}
+    elif (drill.folder / layout.PLAN).exists():
+        drill = replace(drill, token=read_json(drill.folder / layout.PLAN).get("definition", {}).get("token", ""))
     admission.require_own_folder(drill.job())
     log = drill.folder / layout.SLURM / f"{job['id']}.log"
     say(f"Waiting for job {job['id']}, whose log is {log}. Slurm holds a requeued job back, by default for 2 minutes.")
@@ -153,14 +159,15 @@ def drill_in_trial(drill: Drill) -> Json:
     """Determined starts this command anew for each allocation. It returns a paused result, or the verdict."""
     if not in_trial():
         raise InputError("This is not a Determined trial. Make `sealrun drill` the entrypoint of an experiment.")
+    drill = replace(drill, token=trial_hash()[:12])
     result = run_allocation(drill, "halting")
     return verdict(drill, []) if result["status"] == "completed" else result
 
 
 def _require_unused(drill: Drill) -> None:
-    admission.require_own_folder(drill.job())
     if (drill.folder / layout.PLAN).exists():
-        raise InputError(f"{drill.folder} holds an earlier drill. Give a new folder, or remove that one.")
+        raise InputError(f"{drill.folder} holds an earlier drill or a run. Give a new folder.")
+    admission.require_own_folder(drill.job())
 
 
 def verdict(drill: Drill, problems: list[str]) -> Json:

@@ -9,6 +9,7 @@ from sealrun.hosts.restoring import Restorer, require_own_store, require_restart
 from sealrun.hosts.snapshots import Snapshot, checkpoint_name, read_record, sealed_steps, send, step_in
 from sealrun.hosts.stores import Store, open_store
 from sealrun.runs import layout
+from sealrun.runs.admission import stored_record
 from sealrun.runs.checkpoints import retained
 from sealrun.runs.job import Job
 from sealrun.runs.layout import CHECKPOINTS, MODEL, RESULT, SEAL, SEALS
@@ -28,6 +29,12 @@ class RemoteHost(CopyingHost):
         except SealrunError:
             raise
         except Exception as error:
+            if self.job.max_wall_seconds is not None and not step and stored_record(self.job) is None:
+                raise SealrunError(
+                    f"{self.place} does not answer ({type(error).__name__}: {error}), and only it can tell when this "
+                    "run first started. Starting now could reset runtime.max_wall_seconds, so nothing was run.\n"
+                    "Check the store's address and keys, and run the same command again."
+                ) from error
             self.outage(error)
             return None
         try:

@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sealrun.errors import PAUSED_EXIT_STATUS
-from sealrun.hosts.determined import DeterminedHost, in_trial
+from sealrun.hosts.determined import DeterminedHost, in_trial, published_plan
 from sealrun.hosts.remote import RemoteHost
 from sealrun.hosts.slurm import SlurmHost
+from sealrun.hosts.stores import open_store
+from sealrun.plans.plan import Plan, read_plan
 from sealrun.runs.host import Host
 from sealrun.runs.interfaces import Notify, Update
 from sealrun.runs.job import Job
+from sealrun.runs.layout import PLAN
 from sealrun.storage import Json
 
 
@@ -19,6 +24,19 @@ def choose_host(job: Job) -> Host:
     hosts += [DeterminedHost(job)] if in_trial() else []
     hosts += [RemoteHost(job)] if job.checkpoint.remote else []
     return Several(hosts)
+
+
+def copied_plan(run: Path, remote: str | None) -> Plan | None:
+    """The plan of a run's copy. Whatever is wrong with a store is left for the restore to report."""
+    if in_trial():
+        with suppress(Exception):  # each store's client has errors of its own
+            if plan := published_plan():
+                return plan
+    if remote:
+        with suppress(Exception), TemporaryDirectory() as folder:
+            open_store(remote, run).get(PLAN, Path(folder, PLAN))
+            return read_plan(Path(folder))
+    return None
 
 
 def exit_status(result: Json) -> int:

@@ -29,7 +29,8 @@ address=$(scontrol show node "$node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export MASTER_ADDR=${{address:-$node}}
 # Each attempt has a port of its own, so that it cannot meet what is left of the last one.
 export MASTER_PORT=$((20000 + (SLURM_JOB_ID * 37 + ${{SLURM_RESTART_COUNT:-0}}) % 10000))
-newest_seal() {{ ls "$seals" 2>/dev/null | tail -n 1; }}
+own_seals=${{seals[${{SLURM_ARRAY_TASK_ID:-0}}]}}
+newest_seal() {{ ls "$own_seals" 2>/dev/null | tail -n 1; }}
 before=$(newest_seal)
 
 trap : TERM USR1 USR2  # the workers get these too, and this shell must outlast them
@@ -46,7 +47,7 @@ case $status in
 esac
 # scancel sends TERM as well, but by then the job has left the state RUNNING.
 [[ $state == RUNNING || $reason == TimeLimit ]] || exit $status
-if [[ $seals && ! $preempted && $(newest_seal) == "$before" ]]; then
+if [[ $own_seals && ! $preempted && $(newest_seal) == "$before" ]]; then
   echo "error: this allocation ended before it sealed anything, so it is not requeued. Raise slurm.time." >&2
   exit 1
 fi
@@ -63,11 +64,12 @@ def requeuing_script(
     name: str,
     logs: Path,
     array: str | None = None,
-    seals: Path | None = None,
+    seals: Sequence[Path] = (),
 ) -> str:
     """Runs `command` once for each worker. `array` is as sbatch takes it, such as "0-9,14%4".
 
-    With `seals`, an allocation that added nothing to that folder is requeued only if it was preempted.
+    `seals` has a folder for the job, or one for each task of the array. An allocation that added nothing to its
+    folder is requeued only if it was preempted.
     """
     if "\\" in str(logs) or not str(logs).isprintable():
         raise InputError(f"Slurm cannot write its log to {logs}, which holds a backslash or a line break. Rename it.")
@@ -86,7 +88,7 @@ def requeuing_script(
     }
     header = ["--requeue", *(f"--{key}={value}" for key, value in options.items() if value), *settings.options]
     lines = ["#!/bin/bash", *map(_directive, header), "", f"command=({shlex.join(command)})"]
-    return "\n".join([*lines, f"seals={shlex.quote(str(seals.absolute()) if seals else '')}", _BODY])
+    return "\n".join([*lines, f"seals=({shlex.join(str(folder.absolute()) for folder in seals)})", _BODY])
 
 
 def _directive(option: str) -> str:
@@ -113,7 +115,7 @@ def submit_script(script: str) -> str:
 
 def batch_script(job: Job, settings: SlurmSettings, command: Sequence[str]) -> str:
     name, folder = f"sealrun-{job.folder.name}", job.folder
-    return requeuing_script(settings, command, name=name, logs=folder / layout.SLURM, seals=folder / layout.SEALS)
+    return requeuing_script(settings, command, name=name, logs=folder / layout.SLURM, seals=[folder / layout.SEALS])
 
 
 def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:

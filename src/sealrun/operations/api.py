@@ -1,6 +1,7 @@
 """The public functions that take a recipe or a run. Each returns what its command prints with --json."""
 
 import logging
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,15 +32,17 @@ def train(
     allow_environment_change: bool = False,
 ) -> Json:
     """Starts or resumes a run. The result's status is "completed" or "paused"; a failure raises SealrunError."""
+    invoked = time.time()
     if workers is not None and workers < 1:
         raise InputError(f"workers is {workers}. Give 1 or more.")
     return training.train(
-        planning.plan(Path(recipe), overrides, workers=workers),
+        planning.plan(Path(recipe), overrides, workers=workers, ask_stores=True),
         workers=workers,
         go=go,
         restart=restart,
         allow_environment_change=allow_environment_change,
         progress=_Logged(),
+        invoked=invoked,
     )
 
 

@@ -40,10 +40,15 @@ def on_workers(count: int, work: Work, progress: Progress) -> Json:
                 process.wait()
 
 
+def threads_for(processes: int) -> int:
+    """Each one's share of the cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // processes)
+
+
 def _start(count: int) -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    defaults = {"OMP_NUM_THREADS": str(threads_for(count))}
     # The worker inherits the mask, so that a signal waits until it has handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     try:

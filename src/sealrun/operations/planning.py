@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from sealrun.errors import InputError
+from sealrun.hosts.select import copied_plan
 from sealrun.plans.documents import Overrides, read_document, validate
 from sealrun.plans.plan import Plan, read_plan
 from sealrun.plans.planner import make_plan
@@ -15,19 +16,29 @@ def read_recipe(path: Path, overrides: Overrides | None = None) -> Recipe:
     return validate(Recipe, read_document(path, overrides), path)
 
 
-def plan(path: Path, overrides: Overrides | None = None, *, workers: int | None = None) -> Plan:
-    """`path` is a recipe, a saved plan or a run's folder."""
+def plan(
+    path: Path, overrides: Overrides | None = None, *, workers: int | None = None, ask_stores: bool = False
+) -> Plan:
+    """`path` is a recipe, a saved plan or a run's folder.
+
+    With `ask_stores`, a run that is not on this machine keeps the Hub commits and the global batch of its copy.
+    """
     if not is_saved_plan(path):
-        return plan_recipe(read_recipe(path, overrides), path=path, workers=workers)
+        recipe = read_recipe(path, overrides)
+        folder = Path(recipe.output_dir)
+        earlier = copied_plan(folder, recipe.checkpoint.remote) if ask_stores and not is_saved_plan(folder) else None
+        return plan_recipe(recipe, path=path, workers=workers, earlier=earlier)
     if overrides:
         raise InputError(f"{path} is a saved plan, which --set cannot change. Give the recipe instead.")
     return read_plan(path)
 
 
-def plan_recipe(recipe: Recipe, *, path: Path | None = None, workers: int | None = None) -> Plan:
+def plan_recipe(
+    recipe: Recipe, *, path: Path | None = None, workers: int | None = None, earlier: Plan | None = None
+) -> Plan:
     if recipe.model.name:
         require_whole(recipe.model.name)
-    return make_plan(recipe, path=path, workers=workers)
+    return make_plan(recipe, path=path, workers=workers, earlier=earlier)
 
 
 def require_whole(model: str) -> None:

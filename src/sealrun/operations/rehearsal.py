@@ -72,6 +72,7 @@ def rehearse(
     restart: bool = False,
     allow_environment_change: bool = False,
     progress: Progress | None = None,
+    invoked: float | None = None,
 ) -> Json:
     """The content of its result.json. For the leading worker of a completed one, `rehearsal` holds the verdict."""
     plan, clock = rehearsal.plan, _Clock(progress or Progress())
@@ -84,6 +85,7 @@ def rehearse(
             progress=clock,
             pause_after=_resume_point(rehearsal),
             resume_at_once=True,
+            invoked=invoked,
         )
     except SealrunError as error:
         kind = InputError if isinstance(error, InputError) else SealrunError

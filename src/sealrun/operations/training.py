@@ -1,6 +1,7 @@
 """Starts or resumes the run of a plan."""
 
 import gc
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -29,15 +30,17 @@ def train(
     progress: Progress | None = None,
     pause_after: int | None = None,
     resume_at_once: bool = False,
+    invoked: float | None = None,
 ) -> Json:
     """Returns the content of result.json, completed or paused. One worker trains in this process.
 
     With `resume_at_once`, the same workers go on from the checkpoint of `pause_after`, with everything loaded anew.
+    The budgets count from `invoked`, which a caller takes before it plans.
     """
     job = job_of(plan, restart=restart, allow_environment_change=allow_environment_change, go=go)
     require_versions(plan.recipe.runtime.libraries)
     require_engine(plan.recipe)
-    work = partial(_work, plan, replace(job, pause_after=pause_after), resume_at_once)
+    work = partial(_work, plan, replace(job, pause_after=pause_after, invoked=invoked or time.time()), resume_at_once)
     rendezvous, progress = find_rendezvous(), tracked(progress or Progress(), plan)
     if rendezvous and workers not in (None, rendezvous.size):
         raise InputError(f"--workers is {workers}, and torchrun or srun started {rendezvous.size}. Leave it out.")

@@ -75,7 +75,8 @@ class Session:
         if self._leads:
             self._cleanup.callback(self._keeper.release)
             self._cleanup.callback(self._host.close)
-        self.result, self.step, self.choices = self._lead(self._open)
+        plan_ids = set(self.team.gather(self.job.plan_id))
+        self.result, self.step, self.choices = self._lead(lambda: self._open(plan_ids))
         if self._leads:
             # The host's client may have put handlers of its own in place of ours.
             self._cleanup.enter_context(catch_signals())
@@ -83,7 +84,12 @@ class Session:
             self._progress.say(f"{self.job.folder} is already finished. Nothing was changed.")
             self._end(lambda: self.result)
 
-    def _open(self) -> tuple[Json, int, Json]:
+    def _open(self, plan_ids: set[str]) -> tuple[Json, int, Json]:
+        if len(plan_ids) > 1:  # under torchrun or srun, each worker plans by itself
+            raise SealrunError(
+                "The workers arrived at different plans, so nothing was run.\n"
+                "Check that every machine sees the same recipe, inputs and stores, and run the same command again."
+            )
         return self._keeper.open() or {}, self._keeper.step, self._keeper.record.choices or {}
 
     @property

@@ -9,6 +9,7 @@ from sealrun.hosts.slurm import requeuing_script, submit_script
 from sealrun.hosts.slurm_jobs import call
 from sealrun.plans.cluster import SlurmSettings
 from sealrun.plans.plan import Plan
+from sealrun.runs.layout import SEALS
 from sealrun.storage import Json, write_text
 from sealrun.sweeps.definition import Cell
 from sealrun.sweeps.frozen import LOGS, Sweep
@@ -48,6 +49,7 @@ def _submit(sweep: Sweep, cells: list[Cell], settings: SlurmSettings, throttle: 
         name=f"sealrun-{sweep.root.name}",
         logs=sweep.root / LOGS,
         array=f"0-{len(cells) - 1}%{throttle}",
+        seals=[sweep.folder(cell) / SEALS for cell in cells],
     )
     write_text(sweep.root / f"{stem}.txt", "".join(f"{name}\n" for name in launch.runs))
     write_text(sweep.root / f"{stem}.sh", script)

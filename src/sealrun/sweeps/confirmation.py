@@ -44,8 +44,8 @@ def _best(sweep: Sweep, top: int) -> list[Json]:
 
 def _reseeded(plan: Plan, seed: int, root: Path) -> Plan:
     checkpoint = plan.recipe.checkpoint
-    if checkpoint.remote:  # it ends in the earlier run's name
-        checkpoint = checkpoint.model_copy(update={"remote": f"{checkpoint.remote.rpartition('/')[0]}/{root.name}"})
+    if checkpoint.remote:  # without the earlier run's name, it is the place of the sweep that is confirmed
+        checkpoint = checkpoint.model_copy(update={"remote": checkpoint.remote.rpartition("/")[0]})
     recipe = plan.recipe.model_copy(update={"seed": seed, "output_dir": str(root), "checkpoint": checkpoint})
     if not seed_picks_rows(recipe):
         return with_recipe(plan, recipe)

@@ -1,6 +1,7 @@
 """A sweep's folder: its plans and code, frozen under one manifest of hashes."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -126,6 +127,7 @@ def freeze(root: Path, protocol: Protocol, plans: Sequence[Plan], package: Path 
     if os.pathsep in str(root):
         raise InputError(f'{root} holds a "{os.pathsep}", so Python cannot import from it. Choose another output_dir.')
     environment = {name: version for plan in plans for name, version in plan.environment.items()}
+    place = _remote_name(root, plans, environment)
     with staged(root / FROZEN) as folder:
         source = folder / "source" / "sealrun"
         shutil.copytree(package, source, ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile)
@@ -134,7 +136,7 @@ def freeze(root: Path, protocol: Protocol, plans: Sequence[Plan], package: Path 
         (folder / "plans").mkdir()
         for cell, plan in zip(protocol.cells, plans, strict=True):
             code = {name: _freeze_code(name, digest, folder, root) for name, digest in plan.code.items()}
-            placed = Plan.model_validate(_placed(plan.to_json(), root / RUNS / cell.name, code))
+            placed = Plan.model_validate(_placed(plan.to_json(), root / RUNS / cell.name, place, code))
             # Not write_json: leaving `staged` syncs all the files in one go.
             (folder / "plans" / f"{cell.name}.json").write_bytes(placed.model_dump_json(indent=2).encode() + b"\n")
         manifest = Manifest(
@@ -168,12 +170,19 @@ def _freeze_code(name: str, digest: str, folder: Path, root: Path) -> str:
     return f"{root / FROZEN / inner}:{function}"
 
 
-def _placed(plan: Json, folder: Path, code: dict[str, str]) -> Json:
-    """Points a plan at its own folder and at the frozen code. No path is part of its id."""
+def _remote_name(root: Path, plans: Sequence[Plan], environment: dict[str, str]) -> str:
+    """The sweep's own place in checkpoint.remote. The same command on an empty machine arrives at the same one."""
+    runs = [[plan.plan_id, plan.recipe.runtime.model_dump(mode="json")] for plan in plans]
+    name = re.sub(r"[^\w.-]", "_", root.name, flags=re.ASCII)
+    return f"{name}-{hash_value([str(root), runs, environment])[:12]}"
+
+
+def _placed(plan: Json, folder: Path, place: str, code: dict[str, str]) -> Json:
+    """Points a plan at its own folder, here and in the store, and at the frozen code. No path is part of its id."""
     recipe = plan["recipe"]
     recipe["output_dir"] = str(folder)
     if remote := recipe["checkpoint"]["remote"]:
-        recipe["checkpoint"]["remote"] = f"{remote}/{folder.name}"
+        recipe["checkpoint"]["remote"] = f"{remote}/{place}/{folder.name}"
     for reward in recipe["rewards"] or ():
         reward["name"] = code.get(reward["name"], reward["name"])
     if evaluation := recipe["evaluation"]:

@@ -78,11 +78,6 @@ def _shares(jobs: int, gpus: int) -> list[dict[str, str]]:
     return [{"CUDA_VISIBLE_DEVICES": names[slot % gpus]} for slot in range(jobs)]
 
 
-def threads_for(jobs: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // jobs)
-
-
 def _start(sweep: Sweep, cell: Cell, environment: dict[str, str]) -> _Child:
     reader, writer = _FORKS.Pipe(duplex=False)
     process = _FORKS.Process(target=_train, args=(sweep, cell, environment, writer))

@@ -75,6 +75,9 @@ def summarise_file(path: Path, metric: str | None, goal: str | None, out: Path |
         ranking["warnings"] = [
             f"No two runs have the same settings. If one of {names} is no setting, remove its column."
         ]
+    if lost := Counter(record.note for record in records if record.value is None):
+        reasons = ", ".join(f"{reason} ({count:,})" for reason, count in lost.items())
+        ranking["warnings"].append(f"Runs with no result, whose settings are not ranked: {reasons}.")
     if out:
         write_groups(out, ranking["groups"], SUMMARY_COLUMNS)
     return {"path": str(path), "sha256": hash_file(path), "evidence": "on record", **ranking}

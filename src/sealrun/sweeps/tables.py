@@ -29,7 +29,7 @@ FACT_COLUMNS = ("data_sha256", "environment_sha256")
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _NO_VALUE = {"", "nan", "inf", "+inf", "-inf", "infinity", "-infinity", "null", "none", "na", "n/a", "#n/a"}
-_UNFINISHED = {"failed", "diverged", "crashed", "killed", "paused", "running", "waiting"}
+_SUCCESS = {"", "completed", "complete", "finished", "done", "ok", "success", "successful", "succeeded"}
 _WORDS = {"": None, "none": None, "null": None, "true": True, "false": False}
 
 
@@ -135,7 +135,7 @@ def _record(place: str, row: dict[str, str], keys: list[str], metric: str) -> Re
         )
     status = row.get("status", "").casefold()
     finite = _NUMBER.fullmatch(cell) and math.isfinite(float(cell))
-    note = status if status in _UNFINISHED else "" if finite else f"no finite {metric}"
+    note = status if status not in _SUCCESS else "" if finite else f"no finite {metric}"
     facts = {name: row[name] for name in FACT_COLUMNS if row.get(name)}
     return Record({key: _value(row[key]) for key in keys}, int(seed), None if note else float(cell), note, facts)
 
