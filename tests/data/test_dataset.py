@@ -237,6 +237,15 @@ def test_suggested_settings_open_the_file(load, tmp_path, records, data):
     assert (suggestion.data, suggestion.rows) == (data, len(records))
 
 
+@pytest.mark.parametrize("passage", ["context", "input", "passage"])
+@pytest.mark.parametrize("target", ["response", "completion"])
+def test_suggested_settings_keep_the_passage_of_a_prompt(load, tmp_path, passage, target):
+    text = json.dumps({"prompt": "Who?", passage: "Ada came.", target: "Ada"})
+    (tmp_path / "train.jsonl").write_text(text)
+    (row,) = load(text, **suggest_settings(str(tmp_path / "train.jsonl")).data)
+    assert [message["content"] for message in row.messages] == ["Who?\n\nAda came.", "Ada"]
+
+
 def test_no_settings_are_suggested_for_columns_with_no_known_meaning(tmp_path):
     (tmp_path / "a.csv").write_text("left,right\na,b\n")
     with pytest.raises(InputError, match=r"data\.columns"):

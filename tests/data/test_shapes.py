@@ -176,6 +176,12 @@ def test_prompts_need_no_target_but_keep_one(load):
     assert (answered.prompt, answered.target) == ([ASK], ANSWER)
 
 
+def test_a_false_label_is_only_a_column_where_there_is_no_target(load, refusal):
+    rows = load([{"prompt": "Is 9 prime?", "label": False}, chat(ASK, label=False)], shape=PROMPTS)
+    assert [row.columns for row in rows] == [{"label": False}] * 2
+    assert "label is false" in refusal([chat(ASK, ANSWER, label=False)], shape=PROMPTS)
+
+
 def test_rows_can_be_read_with_a_reason_for_each_refusal(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{"prompt": "c"}\n{')
     good, lacking, broken = read_rows(str(tmp_path / "a.jsonl"), DataSettings(), TARGETS)

@@ -184,3 +184,25 @@ def test_sampling_follows_the_seed():
 )
 def test_a_bad_prompt_gets_a_clear_error(prompt, complaint):
     assert complaint in command("generate", shared_tiny_model(), prompt, status=2).stderr
+
+
+def test_eval_and_plan_refuse_tool_call_where_no_reference_holds_a_call(tmp_path):
+    write_rows(Path("calls.jsonl"), [{"prompt": "Book Oslo.", "completion": 'book(city="Oslo")'}])
+    scored = write_recipe(tmp_path, "scored", evaluation={"dataset": "calls.jsonl", "scorer": "tool_call"})
+    rewarded = write_recipe(tmp_path, "rewarded", dataset="calls.jsonl", method="grpo", rewards=["tool_call"])
+    measured = ("eval", shared_tiny_model(), "--data", "calls.jsonl", "--scorer", "tool_call")
+    for arguments in (("plan", scored), ("plan", rewarded), measured):
+        assert "full marks to any prose" in command(*arguments, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory. Tried"), RuntimeError("CUDA error: out of memory\nMore")]
+)
+def test_a_full_gpu_is_an_error_that_says_how_to_use_the_cpu(monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr("sealrun.evaluation.candidate.load_model", fail)
+    write_rows(Path("rows.jsonl"), [{"prompt": "a", "completion": "b"}])
+    for name, *arguments in (("eval", "--data", "rows.jsonl"), ("generate", "a")):
+        assert "CUDA_VISIBLE_DEVICES= " in command(name, shared_tiny_model(), *arguments, status=1).stderr

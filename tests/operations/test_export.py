@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sealrun.errors import InputError, SealrunError
 from sealrun.models import adapters
 from sealrun.models import export as saving
+from sealrun.models.loading import load_model
 from sealrun.models.lora import add_adapter
 from sealrun.operations.export import export, export_model
 from sealrun.operations.planning import plan
+from sealrun.plans.pins import pin_model
 from sealrun.plans.recipe import LoraSettings, ModelSettings
 
 IDS = torch.arange(5, 45)[None]
@@ -112,6 +114,24 @@ def test_a_parent_adapter_that_cannot_be_joined_gives_a_whole_model(tmp_path):
     config = LoraConfig(r=2, use_dora=True, target_modules=["q_proj"], init_lora_weights=False)
     get_peft_model(plain(shared_tiny_model()), config).save_pretrained(tmp_path / "dora")
     assert export(train(tmp_path, model="./dora"), tmp_path / "out")["kind"] == "whole"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("layers", [["q_proj", "lm_head"], ["embed_tokens"], ".*_head"])
+def test_lora_on_a_tied_layer_is_refused(layers):
+    with pytest.raises(InputError, match=r'"(lm_head|embed_tokens)" shares its weights'):
+        add_adapter(plain(shared_tiny_model()), LoraSettings(target_modules=layers), 0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("layers", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_a_foreign_adapter_on_a_tied_layer_computes_what_it_does_under_peft(tmp_path, layers):
+    adapted = get_peft_model(plain(shared_tiny_model()), LoraConfig(target_modules=layers, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "foreign")
+    model = load_model(pin_model(ModelSettings(name=str(tmp_path / "foreign"))), torch.device("cpu"))
+    model.save_pretrained(tmp_path / "merged")
+    for found in (model, plain(tmp_path / "merged")):
+        torch.testing.assert_close(logits(found), logits(adapted), atol=1e-4, rtol=1e-4)
 
 
 def test_a_merged_export_is_a_model_to_go_on_from(run, tmp_path):

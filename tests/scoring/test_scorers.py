@@ -1,8 +1,10 @@
+import asyncio
 import json
 
 import pytest
 
 from sealrun.data.rows import Row
+from sealrun.data.shapes import to_row
 from sealrun.errors import InputError, SealrunError
 from sealrun.scoring.calls import parse_calls
 from sealrun.scoring.scorers import Score, code_hash, load_scorer
@@ -191,9 +193,59 @@ def test_a_function_may_be_async_take_few_arguments_and_return_an_array(scorer_f
         ("[s or '1' for s in solution]", "train.jsonl, line 2: .*returned '1'"),
         ("[1.0]", "starts at train.jsonl, line 1: .*each of 3 completions"),
         ("1.0", "returned 1.0, not a list"),
+        ("1 / 0", "same command again: a training run resumes.*another plan, which needs a new output_dir"),
     ],
 )
 def test_a_failing_function_names_the_row(scorer_from, body, message):
     scorer = scorer_from(f"def reward(solution, **others):\n    return {body}")
     with pytest.raises(SealrunError, match=message):
         scorer([solved(1, line=1), solved(0, line=2), solved(1, line=3)], ["a"] * 3, [[1]] * 3)
+
+
+@pytest.mark.parametrize("written", ['book(city="Oslo")', f"<functioncall> {WRITTEN}"])
+def test_tool_call_refuses_rows_of_which_none_holds_a_call(written):
+    rows = [solved(written), solved("No tool fits.", line=2)]
+    with pytest.raises(InputError, match=r"line 1: .*nor does that of any other row"):
+        load_scorer("tool_call").require_scorable(rows)
+    load_scorer("tool_call").require_scorable([*rows, solved(CALL)])
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_call_means_the_same_as_a_target_a_solution_and_a_completion(key):
+    call = {"name": "book", key: CALL["arguments"]}
+    target = to_row({"messages": [USER, {"role": "assistant", "tool_calls": [call]}]})
+    for row in (target, solved(call), solved(json.dumps(call))):
+        for right in (WRITTEN, json.dumps(call), f"<tool_call>{json.dumps(call)}</tool_call>"):
+            assert score("tool_call", row, right) == Score(1)
+        for wrong in ('{"name": "book", "arguments": {}}', "Gladly."):
+            assert score("tool_call", row, wrong).value == 0
+    assert parse_calls('{"name": "Ada", "input": "a form"}') == []
+
+
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e999", r'"\ud800"'])
+def test_a_call_that_json_cannot_hold_is_unparseable(value):
+    arguments = f'{{"nights": [{value}]}}'
+    for text in (
+        f'{{"name": "book", "arguments": {arguments}}}',
+        json.dumps({"name": "book", "arguments": arguments}),
+        f"[TOOL_CALLS]book[ARGS]{arguments}",
+        f"<function=book><parameter=nights>{value}</parameter></function>",
+    ):
+        assert parse_calls(text) is None
+
+
+def test_async_functions_keep_one_loop_even_under_a_callers_own(scorer_from):
+    scorer = scorer_from(
+        "import asyncio, sys\nloops = []\n"
+        "async def reward(solution):\n"
+        "    loops.append(asyncio.get_running_loop())\n"
+        "    return [len(set(loops))] if solution[0] else sys.exit(3)\n"
+    )
+
+    async def notebook_cell():
+        return scorer([solved(1)], ["a"], [[1]])
+
+    assert scorer([solved(1)], ["a"], [[1]]) == [Score(1)]
+    with pytest.raises(SealrunError, match="raised SystemExit"):
+        scorer([solved(0)], ["a"], [[1]])
+    assert asyncio.run(notebook_cell()) == [Score(1)]

@@ -1,16 +1,15 @@
 """Opens a dataset: every row checked and hashed, then read from a cache on demand."""
 
-import contextlib
 import functools
 import inspect
 import json
-import time
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic
 
+from sealrun.data.cache import open_or_build
 from sealrun.data.index import Index, IndexWriter
 from sealrun.data.readers import file_format
 from sealrun.data.reading import Context, R, Shape, contexts
@@ -18,9 +17,7 @@ from sealrun.data.scan import Scan
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.sources import find_files
 from sealrun.errors import InputError
-from sealrun.storage import cache_folder, hash_file, hash_value, staged
-
-_UNUSED_SECONDS = 30 * 24 * 3600
+from sealrun.storage import hash_file, hash_value
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +81,8 @@ def open_dataset(source: Source, settings: DataSettings, shape: Shape[R]) -> Dat
             "folders": [str(path.parent) for path in paths] if shape.reads_other_files else None,
         }
     )
-    try:
-        index = _cached(cache_folder("rows") / key, readers, shape, watched)
-    except OSError as error:
-        raise InputError(
-            f"The rows cannot be indexed ({error}).\nFree some space, or set SEALRUN_CACHE to a folder that has room."
-        ) from error
+    build = functools.partial(_build, readers, shape, watched)
+    index = open_or_build("rows", key, Index, build, functools.partial(_is_current, shape))
     summary = index.summary
     notes = [
         f"{heading}: {count:,} (first at {readers[file].place(line)}{': ' if detail else ''}{detail})."
@@ -121,53 +114,21 @@ class _Watched:
             raise InputError(f"{path}: {error.strerror}. Check the path.") from error
 
 
-def _cached(path: Path, readers: list[Context], shape: Shape[Any], watched: _Watched) -> Index:
-    if index := _current(path, shape):
-        return index
-    from filelock import FileLock
-
-    # Workers that start together wait for the first, and then find its file.
-    with FileLock(path.with_suffix(".lock")):
-        if index := _current(path, shape):
-            return index
-        _sweep(path)
-        with staged(path) as partial, partial.open("wb") as file:
-            writer = IndexWriter(file)
-            try:
-                summary = Scan(readers, shape, writer).run()
-            except InputError:
-                watched.check()  # a file that is still being written explains a bad row best
-                raise
-            watched.check()
-            writer.finish(summary)
-        return Index(path)
+def _build(readers: list[Context], shape: Shape[Any], watched: _Watched, path: Path) -> None:
+    with path.open("wb") as file:
+        writer = IndexWriter(file)
+        try:
+            summary = Scan(readers, shape, writer).run()
+        except InputError:
+            watched.check()  # a file that is still being written explains a bad row best
+            raise
+        watched.check()
+        writer.finish(summary)
 
 
-def _current(path: Path, shape: Shape[Any]) -> Index | None:
-    if (index := _whole(path)) and shape.reads_other_files:
-        asides = (json.loads(index.read(number)[1].partition(b"\n")[2] or b"null") for number in range(index.rows))
-        return index if all(map(shape.is_current, asides)) else None
-    return index
-
-
-def _whole(path: Path) -> Index | None:
-    try:
-        index = Index(path)
-    except (OSError, ValueError):
-        return None
-    with contextlib.suppress(OSError):
-        path.touch()
-    return index
-
-
-def _sweep(building: Path) -> None:
-    """Removes what a killed build of this index left, and the indexes that have long been out of use."""
-    for path in building.parent.iterdir():
-        with contextlib.suppress(OSError):
-            if path.name.startswith(f".{building.name}.") or (
-                path.stem != building.name and path.stat().st_mtime < time.time() - _UNUSED_SECONDS
-            ):
-                path.unlink()
+def _is_current(shape: Shape[Any], index: Index) -> bool:
+    asides = (json.loads(index.read(number)[1].partition(b"\n")[2] or b"null") for number in range(index.rows))
+    return not shape.reads_other_files or all(map(shape.is_current, asides))
 
 
 @functools.cache

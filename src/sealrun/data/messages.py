@@ -77,7 +77,7 @@ def _message(item: Any) -> tuple[Json, bool]:
         found = "missing" if written is None else quoted(written)
         raise RowError(f".{role_key} is {found}. Use system, user, assistant or tool.")
     if spelled in ("function_call", "tool_call") and "tool_calls" not in rest:
-        rest["tool_calls"], content = _calls(content, f".{text_key}"), ""
+        rest["tool_calls"], content = read_calls(content, f".{text_key}"), ""
     if not isinstance(content, str):
         content = _tool_result(content) if role == "tool" else read_text(content, f".{text_key}")
     message, wanted = {"role": role, "content": content}, role == "assistant"
@@ -113,7 +113,7 @@ def _other_fields(rest: Json, role: str) -> Json:
     key = "tool_calls" if rest.get("tool_calls") else "function_call"
     written = rest.pop(key, None)
     rest.pop("tool_calls", None)
-    if written and (calls := _calls(written, f".{key}")):
+    if written and (calls := read_calls(written, f".{key}")):
         if role != "assistant":
             raise RowError(f".{key} is in a {role} turn. Only the assistant calls tools.")
         rest["tool_calls"] = calls
@@ -125,7 +125,8 @@ def _other_fields(rest: Json, role: str) -> Json:
     return {key: rest[key] for key in sorted(rest) if rest[key] is not None}
 
 
-def _calls(value: Any, field: str) -> list[Json]:
+def read_calls(value: Any, field: str) -> list[Json]:
+    """One call or a list of them, in any common spelling, as OpenAI's `tool_calls`."""
     if isinstance(value, str):
         value = parse_json(value, field)
     if not isinstance(value, list):

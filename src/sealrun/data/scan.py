@@ -8,34 +8,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from sealrun.data.index import IndexWriter
+from sealrun.data.problems import Problems
 from sealrun.data.prompts import short_hash
 from sealrun.data.reading import Context, Parsed, Shape, parse_record
 from sealrun.data.records import RowError
 from sealrun.errors import InputError
 from sealrun.storage import Json, hash_value
 
-SHOWN_PROBLEMS = 20
 _FATES = {"drop": "dropped", "keep": "kept"}
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
-
-
-class Problems:
-    """The first bad rows by their place, and a count of the rest."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.count = 0
-
-    def add(self, place: str, problem: object) -> None:
-        self.count += 1
-        if self.count <= SHOWN_PROBLEMS:
-            self.lines.append(f"{place}: {problem}")
-
-    def refuse(self) -> None:
-        if rest := self.count - len(self.lines):
-            self.lines.append(f"{rest:,} more {'row has' if rest == 1 else 'rows have'} problems too.")
-        if self.lines:
-            raise InputError("\n".join(self.lines))
 
 
 class Scan:

@@ -31,9 +31,11 @@ class Chat(Shape[Row]):
         self.name, self.needs_target = name, needs_target
 
     def parse(self, record: Json, context: Context) -> Parsed:
-        if not _SUSPECT.isdisjoint(record):
+        if suspect := not _SUSPECT.isdisjoint(record):
             _refuse_other_kinds(record)
         messages, trained, as_text = self._conversation(record, context.mapping)
+        if suspect and trained:
+            _refuse_bad_example(record)
         if "system" in record or context.settings.system:
             messages, trained = _with_system(messages, trained, record, context.settings.system)
         remarks: tuple[tuple[str, str], ...] = ()
@@ -200,14 +202,18 @@ def _refuse_other_kinds(record: Json) -> None:
                 f"{better} and {worse} make a preference pair, which Sealrun does not train on. "
                 f"To train on the better answer alone, set data.columns to {{completion: {better}}}."
             )
-    for name in _VERDICTS:
-        if name in record and str(record[name]).strip().lower() == "false":
-            raise RowError(f"{name} is false, so the row is an example of what not to say. Leave such rows out.")
     for name in _MEDIA:
         if record.get(name):
             raise RowError(f"{name} is set, and this method trains on text alone. Leave out the row or the column.")
     if "completions" in record and "labels" in record:
         raise RowError("completions and labels are stepwise supervision, which Sealrun does not train on.")
+
+
+def _refuse_bad_example(record: Json) -> None:
+    """A verdict is on a target. In a row with none, it is a column like any other."""
+    for name in _VERDICTS:
+        if name in record and str(record[name]).strip().lower() == "false":
+            raise RowError(f"{name} is false, so the row is an example of what not to say. Leave such rows out.")
 
 
 def _check_calls(messages: list[Json], trained: list[int], toolbox: Toolbox) -> tuple[tuple[str, str], ...]:

@@ -71,7 +71,8 @@ def _columns(record: Json) -> dict[str, str]:
         return {}
     # Only Alpaca's shape has a place for the passage that a question is about.
     passage = next((name for name in ("input", "context", "passage") if name in written and name != prompt), None)
-    if prompt == "instruction" or (passage and prompt != "prompt"):
+    is_conversation = prompt == "prompt" and isinstance(record[written[prompt]], list | dict)
+    if prompt == "instruction" or (passage and not is_conversation):
         mapping = {"instruction": prompt, "input": passage, "output": target}
     else:
         mapping = {"prompt": prompt, "completion": target}

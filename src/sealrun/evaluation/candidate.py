@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError
 from sealrun.evaluation.scoring import score_rows
@@ -12,7 +13,6 @@ from sealrun.models.generation import generate
 from sealrun.models.loading import choose_device, context_length, load_config, load_model
 from sealrun.models.network import Network
 from sealrun.models.rendering import Renderer
-from sealrun.plans.methods.base import check_rows
 from sealrun.plans.pins import ModelPin
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
@@ -50,7 +50,7 @@ class Candidate:
             try:
                 too_long = self._too_long(row, loss)
             except InputError as error:
-                return str(error).removeprefix(f"{row.place}: ")
+                return str(error)
             if too_long and not drop:
                 return f'{too_long}. Shorten it, or set data.overlong to "drop".'
             if too_long:

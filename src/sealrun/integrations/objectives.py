@@ -1,15 +1,12 @@
 """Our objectives with TRL's forward passes, losses and sampling. Rows, rewards and evaluation stay ours."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from peft.tuners.lora import Linear
-from torch import Tensor
 
 from sealrun.integrations.restoring import require_restored
 from sealrun.integrations.trainers import IGNORED, Planned, PlannedGrpo, PlannedSft
-from sealrun.models.export import save_model
 from sealrun.models.generation import Completion
 from sealrun.models.sequences import Sequence
 from sealrun.storage import Json
@@ -50,17 +47,8 @@ class OnTrl(ChatObjective):
     def update_rule(self) -> SynchronousAdamW:
         return _TrainersRule(self)
 
-    def rows_per_batch(self, longest: int) -> int:
-        """TRL pads a batch to its longest row."""
-        fitting = max(1, self.network.max_tokens // longest)
-        return min(fitting, self.network.max_examples or fitting)
-
-    def export(self, folder: Path, weights: Mapping[str, Tensor], weights_sha256: str) -> None:
-        if self.workers.rank == 0:
-            model = self.fresh_model()  # the trainer has edited the configuration of the one in use
-            for name, value in weights.items():
-                model.get_parameter(name.removeprefix("model.")).detach().copy_(value.detach())
-            save_model(model, self.tokenizer, self.stop_ids, folder, plan=self.plan, weights_sha256=weights_sha256)
+    def model_is_altered(self) -> bool:
+        return True  # the trainer has edited its configuration
 
     def summary(self) -> Json:
         return super().summary() | {"path": "plain"}
@@ -74,7 +62,7 @@ class SftOnTrl(OnTrl, Sft):
     def descend_on(self, sequences: list[Sequence]) -> tuple[float, int, int]:
         batches, waiting = [], sorted(sequences, key=lambda sequence: -len(sequence.ids))
         while waiting:
-            size = self.rows_per_batch(len(waiting[0].ids))
+            size = self.network.rows_per_pass(len(waiting[0].ids))
             batches.append(waiting[:size])
             del waiting[:size]
         counts = sum(len(ids) for ids, _ in sequences), sum(len(trained) for _, trained in sequences), len(batches)
@@ -102,7 +90,7 @@ class GrpoOnTrl(OnTrl, Grpo):
             entries += [_IDLE] * self.training.num_generations
         longest = sum(max(len(entry[key]) for entry in entries) for key in ("prompt_ids", "completion_ids"))
         own = {key: [entry[key] for entry in workers.share(entries)] for key in _IDLE}
-        batches = self.trainer.prepare(own, self.rows_per_batch(longest))
+        batches = self.trainer.prepare(own, self.network.rows_per_pass(longest))
         counted = max(1, sum(map(self.counts, rollouts)))
         for batch in batches:
             # But for dapo, TRL takes the mean over a batch's completions, and ours is over those of the update.

@@ -14,6 +14,7 @@ from sealrun.models.adapters import CONFIG_FILE, WEIGHTS_FILE, can_save_adapter,
 from sealrun.models.card import model_card
 from sealrun.models.fingerprint import check_reloaded, fingerprint
 from sealrun.models.loading import choose_device, load_model
+from sealrun.models.lora import merge_adapter
 from sealrun.models.rendering import Renderer
 from sealrun.plans.pins import ORIGIN_FILE, ModelPin
 from sealrun.plans.plan import Plan
@@ -44,9 +45,7 @@ def save_model(
         save_adapter(model, plan.model, folder)
         generation.save_pretrained(folder)
     else:
-        save_whole(
-            copy.deepcopy(model).merge_and_unload() if isinstance(model, PeftModel) else model, generation, folder
-        )
+        save_whole(merge_adapter(copy.deepcopy(model)) if isinstance(model, PeftModel) else model, generation, folder)
     tokenizer.save_pretrained(folder)
     write_json(folder / ORIGIN_FILE, origin)
     write_text(folder / "README.md", model_card(plan, origin, adapter=as_adapter))

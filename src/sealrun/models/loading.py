@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 from sealrun.errors import InputError
+from sealrun.models.lora import merge_adapter
 from sealrun.plans.pins import TOKENIZER_FILES, ModelPin
 from sealrun.storage import derive_seed
 
@@ -42,7 +43,7 @@ def load_model(pin: ModelPin, device: torch.device, seed: int = 0) -> Any:
         model = _weights(pin, config, seed)
         if pin.adapter:
             with pin.adapter.opened() as folder:
-                model = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+                model = merge_adapter(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
             model.requires_grad_(True)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise _unusable(pin, error) from error

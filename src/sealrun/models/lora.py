@@ -1,5 +1,7 @@
 """LoRA layers that pass over their activations fewer times than PEFT's, with the same parameters and maths."""
 
+import re
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -13,11 +15,13 @@ from sealrun.errors import InputError, near_miss
 from sealrun.plans.recipe import LoraSettings
 from sealrun.storage import derive_seed
 
+_LAYERS = (nn.Linear, nn.Embedding, Conv1D)
+
 
 def add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
     """A PeftModel around `model`, with a fresh adapter that depends on `seed` alone."""
     targets = settings.target_modules
-    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding | Conv1D)]
+    layers = [name for name, module in model.named_modules() if isinstance(module, _LAYERS)]
     for target in targets if isinstance(targets, list) else []:
         if not any(name == target or name.endswith("." + target) for name in layers):
             hint = near_miss(target, {name.rpartition(".")[2] for name in layers})
@@ -32,9 +36,35 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
     )
     torch.manual_seed(derive_seed(seed, "lora"))
     try:
-        return get_peft_model(model, config)
-    except ValueError as error:
+        adapted = get_peft_model(model, config)
+    except (ValueError, re.error) as error:
         raise InputError(f'lora.target_modules: {error}\nUse "all-linear", or a list of layer names.') from error
+    if name := next(iter(_tied_targets(adapted)), None):
+        raise InputError(
+            f'lora.target_modules: "{name.rpartition(".")[2]}" shares its weights with another layer '
+            "(tie_word_embeddings), so merging an adapter into it would change both.\n"
+            "Leave it out, or remove lora to train all weights."
+        )
+    return adapted
+
+
+def merge_adapter(adapted: Any) -> Any:
+    """The plain model that computes what the PeftModel does. An adapted layer that was tied gets weights of its own."""
+    for layer in _tied_targets(adapted).values():
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+        adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload()
+
+
+def _tied_targets(adapted: Any) -> dict[str, Any]:
+    """The layers under an adapter whose weights another layer uses too."""
+    layers = {name: layer for name, layer in adapted.named_modules() if isinstance(layer, _LAYERS)}
+    uses = Counter(id(layer.weight) for layer in layers.values())
+    return {
+        name.removesuffix(".base_layer"): layer
+        for name, layer in layers.items()
+        if name.endswith(".base_layer") and uses[id(layer.weight)] > 1
+    }
 
 
 def fuse_adapters(model: nn.Module) -> None:

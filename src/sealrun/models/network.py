@@ -62,6 +62,11 @@ class Network(nn.Module):
         # A CPU's matrix products are at full speed long before a GPU's, and past that only the memory grows.
         return self._max_tokens or (512 if self.device.type == "cpu" else 2048)
 
+    def rows_per_pass(self, length: int) -> int:
+        """How many rows go in a plain batch that is `length` tokens wide."""
+        fitting = max(1, self.max_tokens // length)
+        return min(fitting, self.max_examples or fitting)
+
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.problems import SHOWN_PROBLEMS, Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.models.rendering import Renderer
@@ -17,7 +18,6 @@ from sealrun.storage import Json
 
 _ARRAYS = {"tokens": np.int32, "ends": np.int64, "lengths": np.int64}
 """A row in `tokens` is, for each sequence: its two lengths, its ids, its trained indexes."""
-_SHOWN_ROWS = 20
 
 
 class TokenizedRows:
@@ -87,14 +87,14 @@ def _apply_policy(
     some_fit = tokens.dropped < len(tokens)
     if not tokens.dropped or (policy == "drop" and some_fit):
         return
-    first, *others = (rows[int(index)].place for index in tokens.overlong[:_SHOWN_ROWS])
+    first, *others = (rows[int(index)].place for index in tokens.overlong[:SHOWN_PROBLEMS])
     length = int(tokens.lengths[tokens.overlong[0]])
     problem = f"the {'prompt' if reserve else 'row'} is {length:,} tokens long"
     problem += f", its completion may take {reserve:,} more" * bool(reserve)
     problem += f", and training.max_length is {max_length:,}"
     if others:
         shown = [place.removeprefix(first.rstrip("0123456789")) for place in others]
-        shown += ["…"] * (tokens.dropped > _SHOWN_ROWS)
+        shown += ["…"] * (tokens.dropped > SHOWN_PROBLEMS)
         problem += f" ({tokens.dropped - 1:,} more row{'s' * (len(others) > 1)} too: {', '.join(shown)})"
     remedy = overlong_remedy(int(tokens.lengths.max()) + reserve, context, some_fit=some_fit)
     raise InputError(f"{first}: {problem}.\n{remedy}")
@@ -104,22 +104,20 @@ def _cached(
     rows: Dataset[Row], renderer: Renderer, kind: str, convert: Callable[[Row], list[Sequence]], limit: int | None
 ) -> TokenizedRows:
     write = partial(_write, rows=rows, renderer=renderer, convert=convert)
-    with cached("tokens", [kind, rows.sha256, renderer.sha256], write) as (folder, index):
-        renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
-        return TokenizedRows(folder, limit)
+    folder, index = cached("tokens", [kind, rows.sha256, renderer.sha256], write)
+    renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
+    return TokenizedRows(folder, limit)
 
 
 def _write(folder: Path, rows: Dataset[Row], renderer: Renderer, convert: Callable[[Row], list[Sequence]]) -> Json:
     ends, lengths = array("q"), array("q")
-    problems: list[str] = []
-    refused = written = 0
+    problems, written = Problems(), 0
     with (folder / "tokens").open("wb") as file:
         for row in rows:
             try:
                 sequences = convert(row)
             except InputError as error:
-                refused += 1
-                problems += [str(error)] * (refused <= _SHOWN_ROWS)
+                problems.add(row.place, error)
                 continue
             values = array("i", [n for ids, trained in sequences for n in (len(ids), len(trained), *ids, *trained)])
             file.write(values)
@@ -127,9 +125,7 @@ def _write(folder: Path, rows: Dataset[Row], renderer: Renderer, convert: Callab
             ends.append(written)
             lengths.append(max((len(sequence.ids) for sequence in sequences), default=0))
         file.write(array("i", [0]))  # an empty file cannot be mapped
-    if problems:
-        more = [f"{refused - _SHOWN_ROWS:,} more rows have problems too."] * (refused > _SHOWN_ROWS)
-        raise InputError("\n".join(problems + more))
+    problems.refuse()
     (folder / "ends").write_bytes(ends)
     (folder / "lengths").write_bytes(lengths)
     return {"notes": renderer.row_notes}

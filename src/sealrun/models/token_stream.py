@@ -24,8 +24,8 @@ class TokenStream:
                 "model: the tokenizer has no EOS token to join documents with. Set eos_token in tokenizer_config.json."
             )
         identity = ["stream", rows.sha256, tokenizer_rules(tokenizer), tokenizer.eos_token_id]
-        with cached("tokens", identity, partial(_write, rows=rows, tokenizer=tokenizer)) as (folder, index):
-            self._ids = np.memmap(folder / "tokens", index["facts"]["type"], "r")
+        folder, index = cached("tokens", identity, partial(_write, rows=rows, tokenizer=tokenizer))
+        self._ids = np.memmap(folder / "tokens", index["facts"]["type"], "r")
         self.sha256: str = index["sha256"]
         self.length = length
         self.tokens = len(self._ids) - 1

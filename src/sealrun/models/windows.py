@@ -17,13 +17,9 @@ class WindowNetwork(Network):
         super().__init__(model, **options)
         self.reason = None  # the plain path is batched too, so the user has nothing to be told
 
-    def windows_per_pass(self, length: int) -> int:
-        fitting = max(1, self.max_tokens // length)
-        return min(fitting, self.max_examples or fitting)
-
     def cut(self, windows: Sequence[T], length: int) -> Iterator[Sequence[T]]:
         """The windows of each pass. With sharded weights, some passes may have none."""
-        size = self.windows_per_pass(length)
+        size = self.rows_per_pass(length)
         passes = -(-len(windows) // size)
         for number in range(self.lockstep(passes) if self.lockstep else passes):
             yield windows[number * size : (number + 1) * size]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sealrun.data.dataset import Dataset, open_dataset
 from sealrun.data.order import subset
+from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import PROMPTS, TARGETS
@@ -15,6 +16,7 @@ from sealrun.evaluation.summary import compare, summarize
 from sealrun.operations.saved_models import (
     ARGUMENTS,
     Prompting,
+    explaining_full_gpu,
     named_model,
     open_candidate,
     pin_saved,
@@ -24,7 +26,6 @@ from sealrun.operations.saved_models import (
 from sealrun.operations.speech import evaluate_speech
 from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, validate
-from sealrun.plans.methods.base import check_rows
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
 from sealrun.runs.layout import enclosing_run
@@ -43,6 +44,7 @@ class _Request(Section):
     max_new_tokens: Count
 
 
+@explaining_full_gpu()
 def evaluate(
     model: str | Path,
     data: str | Path,
@@ -84,6 +86,8 @@ def evaluate(
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
     judge = load_scorer(request.scorer) if request.scorer else None
     rows = _open_rows(request.data, prompting(pins, overrides).data, pins, judge)
+    if judge:
+        judge.require_scorable(rows)
     rows = subset(rows, max_rows, 0) if max_rows else rows
     # Both models see the same rows, and each sees them through its own template.
     layouts = [prompting([pin, *pins], overrides) for pin in pins]
@@ -119,6 +123,8 @@ def evaluate_rows(
     """The per-row results in the files' order, for a caller that holds a recipe's settings."""
     judge = load_scorer(scorer) if scorer else None
     rows = _open_rows(data, settings, [], judge)
+    if judge:  # row by row only: these may be any part of a dataset, such as those that call no tool
+        check_rows(rows, judge.check)
     rows = subset(rows, max_rows, 0) if max_rows else rows
     layout = Prompting(data=settings, chat_template_kwargs=TemplateSettings(**template_kwargs or {}))
     return _measure([pin_saved(model)], [layout], rows, judge, max_new_tokens, loss=loss, use_cpu=use_cpu)[0][0]
@@ -143,10 +149,7 @@ def _open_rows(source: Source, settings: DataSettings, pins: list[ModelPin], sco
     trained = trained_prompts(pins).get("columns")
     if trained and not settings.columns and has_columns(source, settings.encoding, trained.values()):
         settings = settings.model_copy(update={"columns": trained})
-    rows = open_dataset(source, settings, PROMPTS if scorer else TARGETS)
-    if scorer:
-        check_rows(rows, scorer.check)
-    return rows
+    return open_dataset(source, settings, PROMPTS if scorer else TARGETS)
 
 
 def _measure(

@@ -5,7 +5,14 @@ from pathlib import Path
 from sealrun.data.rows import Row
 from sealrun.data.tools import load_tools
 from sealrun.errors import InputError
-from sealrun.operations.saved_models import ARGUMENTS, named_model, open_candidate, pin_saved, prompting
+from sealrun.operations.saved_models import (
+    ARGUMENTS,
+    explaining_full_gpu,
+    named_model,
+    open_candidate,
+    pin_saved,
+    prompting,
+)
 from sealrun.plans.documents import Overrides, validate
 from sealrun.scoring.answers import without_thinking
 from sealrun.scoring.calls import parse_calls
@@ -18,6 +25,7 @@ class _Request(Section):
     temperature: NonNegative
 
 
+@explaining_full_gpu()
 def generate(
     model: str | Path,
     prompts: list[str],

@@ -1,12 +1,15 @@
 """Finds a model by the name that a user gives, and the way in which it expects to be prompted."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from sealrun.data.settings import DataSettings
-from sealrun.errors import InputError
+from sealrun.errors import InputError, SealrunError
 from sealrun.operations.planning import require_whole
 from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, override, validate
@@ -68,6 +71,20 @@ def open_candidate(pin: ModelPin, settings: Prompting, *, uses_tools: bool, use_
     plain_text = settings.data.plain_text
     renderer = load_renderer(pin, template_kwargs=template_kwargs, plain_text=plain_text, uses_tools=uses_tools)
     return Candidate(pin, renderer, use_cpu=use_cpu)
+
+
+@contextmanager
+def explaining_full_gpu() -> Iterator[None]:
+    """Goes by the text: torch's allocator, the CUDA runtime and cuBLAS each raise a class of their own."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error)):
+            raise
+        raise SealrunError(
+            f"The GPU is out of memory ({str(error).splitlines()[0][:200]}).\n"
+            "Free some of it, or use the CPU: put CUDA_VISIBLE_DEVICES= (with an empty value) before the command."
+        ) from error
 
 
 def _tools_file(tools: list[Json]) -> Path:

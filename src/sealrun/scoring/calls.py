@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from sealrun.data.messages import read_calls
+from sealrun.data.records import RowError
 from sealrun.storage import Json
 
 _MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|(?=<function=)")
-_BARE = re.compile(r'(?:\A|```\w*)\s*(?=(?:\[\s*)?\{\s*"(?:name|arguments|parameters|type|function|id)")')
+_BARE = re.compile(r'(?:\A|```\w*)\s*(?=(?:\[\s*)?\{\s*"(?:name|arguments|args|parameters|type|function|id)")')
+_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:|"(?:args|input)"\s*:\s*\{')
 _NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -28,18 +31,12 @@ def parse_calls(text: str, tools: Sequence[Json] | None = None) -> list[Json] | 
 
 
 def as_calls(value: Any) -> list[Json]:
-    """Normalises one call or a list of them, plain or in OpenAI's wrapping. Raises ValueError for anything else."""
-    calls = []
-    for item in value if isinstance(value, list) else [value]:
-        call = item.get("function", item) if isinstance(item, dict) else None
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            raise ValueError("a call needs a name")
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if not isinstance(arguments, dict):
-            raise ValueError("a call's arguments must be an object")
-        calls.append({"name": call["name"], "arguments": arguments})
+    """One call or a list of them, read as those of a dataset are. Raises ValueError for anything else."""
+    try:
+        calls = [call["function"] for call in read_calls(value if isinstance(value, list) else [value], "calls")]
+    except RowError as error:
+        raise ValueError(str(error)) from None
+    json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # Python reads NaN, 1e999 and lone surrogates too
     return calls
 
 
@@ -84,7 +81,7 @@ def _bare_calls(text: str) -> Iterator[Json]:
     position = 0
     while start := _BARE.search(text, position):
         values, position = _json_values(text, start.end())
-        if re.search(r'"(arguments|parameters)"\s*:', text[start.end() : position]):
+        if _ARGUMENTS.search(text, start.end(), position):
             yield from (call for value in values for call in as_calls(value))
 
 
@@ -112,7 +109,7 @@ def _xml_call(name: str, body: str, tools: Sequence[Json]) -> Json:
     schema = next((function.get("parameters") or {} for function in functions if function.get("name") == name), {})
     properties = schema.get("properties") or {}
     arguments = {key: _xml_value(text, properties.get(key)) for key, text in _PARAMETER.findall(body)}
-    return {"name": name, "arguments": arguments}
+    return as_calls({"name": name, "arguments": arguments})[0]
 
 
 def _xml_value(text: str, schema: Any) -> Any:

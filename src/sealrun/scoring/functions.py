@@ -3,15 +3,18 @@
 import ast
 import asyncio
 import copy
+import functools
 import hashlib
 import inspect
 import math
+import os
 import reprlib
 import symtable
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Coroutine
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -79,7 +82,7 @@ class FunctionScorer(Scorer):
         # Copies keep the function from changing rows that are still to be trained on; stdout belongs to --json.
         with redirect_stdout(sys.stderr):
             values = self.function(**copy.deepcopy(arguments))
-            return asyncio.run(values) if inspect.iscoroutine(values) else values
+            return _awaited(values) if inspect.iscoroutine(values) else values
 
     def _find_failing_row(self, rows: list[Row], arguments: Json, error: BaseException) -> tuple[str, BaseException]:
         for index, row in enumerate(rows):
@@ -110,8 +113,35 @@ class FunctionScorer(Scorer):
     def _failure(self, place: str, problem: str) -> SealrunError:
         return SealrunError(
             f"{place}: the scorer {self.path}:{self.name} {problem}.\n"
-            "Correct the function or the row. A function may return None for a completion that it cannot score."
+            "After a passing fault, run the same command again: a training run resumes. Otherwise correct the function "
+            "or the row. For a training run, that makes another plan, which needs a new output_dir. "
+            "A function may return None for a completion that it cannot score."
         )
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, the function must not go on in the background
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since a client is bound to the loop that first used it and a fork inherits no threads.
+
+    It has a thread of its own, since in a notebook the caller's thread is running a loop already.
+    """
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop, and the caller is yet to get them
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="sealrun-scorers", daemon=True).start()
+    return loop
 
 
 def _batch(rows: list[Row]) -> str:

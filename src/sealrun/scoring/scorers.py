@@ -3,9 +3,11 @@
 import hashlib
 import json
 from abc import abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from sealrun.data.records import quoted
 from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError, near_miss
 from sealrun.scoring.answers import final_number, without_thinking
@@ -60,6 +62,15 @@ class _Number(_BuiltIn):
 
 class _ToolCall(_BuiltIn):
     name = "tool_call"
+
+    def require_scorable(self, rows: Iterable[Row]) -> None:
+        super().require_scorable(rows)
+        if not any(map(_expected_calls, rows)) and (first := next(iter(rows), None)):
+            raise InputError(
+                f"{first.place}: the reference {quoted(_text(reference(first)))} holds no tool call that can be read, "
+                'nor does that of any other row, so "tool_call" would give full marks to any prose.\n'
+                'Write calls as {"name": ..., "arguments": {...}}, or use the scorer "exact" or a file.py:function.'
+            )
 
     def _check_reference(self, row: Row) -> str | None:
         if _expected_calls(row) is None:

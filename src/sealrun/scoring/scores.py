@@ -1,9 +1,11 @@
 """What every scorer is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 
 
@@ -24,6 +26,10 @@ class Scorer(ABC):
     def check(self, row: Row) -> str | None:
         """Why this row cannot be scored, with the remedy."""
         return None
+
+    def require_scorable(self, rows: Iterable[Row]) -> None:
+        """Refuses a dataset on which the score would mean nothing. `rows` may be read more than once."""
+        check_rows(rows, self.check)
 
     @abstractmethod
     def __call__(self, rows: list[Row], completions: list[str], completion_ids: list[list[int]]) -> list[Score]: ...

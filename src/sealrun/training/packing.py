@@ -37,7 +37,7 @@ class Pack:
         Workers share a pass if their windows fit in it. Where one fills a pass alone, batching has nothing to add.
         """
         count, network = len(shares[0]), self.network
-        together = max(1, network.windows_per_pass(stream.length) // count) if self.batches else 1
+        together = max(1, network.rows_per_pass(stream.length) // count) if self.batches else 1
         losses = []
         for first in range(0, self.size, together):
             group = shares[first : first + together]

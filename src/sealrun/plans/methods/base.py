@@ -2,12 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from sealrun.data.dataset import Dataset
-from sealrun.data.scan import Problems
 from sealrun.data.settings import Source
 from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
@@ -59,12 +57,3 @@ class Method(ABC):
 
     def shared_prompts(self, rows: Dataset[Any], evaluation: Dataset[Any]) -> tuple[int, list[str]]:
         return 0, []
-
-
-def check_rows(rows: Dataset[Any], problem: Callable[[Any], str | None]) -> None:
-    """Refuses the rows that have a problem: the first 20 by their place, and a count of the rest."""
-    problems = Problems()
-    for row in rows:
-        if found := problem(row):
-            problems.add(row.place, found)
-    problems.refuse()

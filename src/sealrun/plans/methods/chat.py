@@ -3,12 +3,13 @@
 import re
 
 from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.problems import check_rows
 from sealrun.data.prompts import shared_prompts
 from sealrun.data.rows import Row
 from sealrun.data.settings import Source
 from sealrun.data.shapes import PROMPTS, TARGETS
 from sealrun.errors import InputError
-from sealrun.plans.methods.base import Method, check_rows
+from sealrun.plans.methods.base import Method
 from sealrun.scoring.scorers import code_hash, load_scorer
 
 _EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>")
@@ -60,7 +61,7 @@ class Grpo(Sft):
 
 def _check_scorable(rows: Dataset[Row], scorer: str) -> None:
     if code_hash(scorer) is None:  # planning never runs the user's code, which may import torch
-        check_rows(rows, load_scorer(scorer).check)
+        load_scorer(scorer).require_scorable(rows)
 
 
 def _thought(row: Row) -> str | None:

@@ -104,5 +104,5 @@ def _count_tokens(rows: Dataset[Passage], pin: Pin) -> int:
             tokens += sum(map(len, encoded)) + sum(piece.ends_document for piece in batch)
         return {"tokens": tokens}
 
-    with cached("token-counts", [rows.sha256, pin.identity], count) as (_, index):
-        return int(index["facts"]["tokens"])
+    _, index = cached("token-counts", [rows.sha256, pin.identity], count)
+    return int(index["facts"]["tokens"])

@@ -73,9 +73,13 @@ class LanguageObjective(Objective):
         loss = self.network.backward(sequences, lambda _, logprobs: -logprobs.sum() / targets)
         return sum(self.workers.gather(loss)), tokens, targets
 
+    def model_is_altered(self) -> bool:
+        """Whether the model in use cannot be saved as it is: it is in slices, or is rounded."""
+        return bool(self.network.lockstep or self.network.bf16)
+
     def export(self, folder: Path, weights: Mapping[str, Tensor], weights_sha256: str) -> None:
         leads, model = self.workers.rank == 0, self.network.model
-        if self.network.lockstep or self.network.bf16:  # the model in use is in slices, or is rounded
+        if self.model_is_altered():
             model = self.fresh_model() if leads else None
             for name, value in weights.items():
                 gathered = whole(value)
