@@ -13,7 +13,7 @@ import sealrun
 from sealrun.cli.app import main as command_line
 
 HERE = Path(__file__).resolve().parent
-TRAIN_ROWS, TEST_ROWS = 240, 96
+TRAIN_ROWS, TEST_ROWS = 160, 64
 
 # Each tool's description, and the ways to ask for it. The fields of a request are its arguments.
 TASKS = {
@@ -35,14 +35,19 @@ TASKS = {
     ),
 }
 VALUES = {
-    "city": "Oslo Lima Cairo Dublin Tokyo Madrid Nairobi Toronto Vienna Hanoi Lisbon Denver Perth Zurich Quito Seoul",
+    "city": "Oslo Lima Cairo Dublin Tokyo Madrid Nairobi Toronto Vienna Hanoi Lisbon Leeds Porto Bergen Accra Geneva "
+    "Krakow Austin Bogota Manila Naples Riga Dakar Kyoto Tunis Malmo Sydney Ankara Bristol Tampa "
+    "Denver Perth Zurich Quito Seoul",
     "day": "today tomorrow tonight",
-    "label": "pasta rice tea laundry pizza bread soup cake coffee chicken dough paint fish toast glue stew",
+    "label": "pasta rice tea laundry pizza bread soup cake coffee chicken dough eggs beans noodles roast muffins "
+    "dryer lentils salmon cookies porridge potatoes waffles curry risotto paint fish toast glue stew",
     "minutes": " ".join(map(str, range(2, 60))),
-    "word": "apple river window friend winter bridge garden cheese morning horse ticket island pencil cloud door milk",
+    "word": "apple river window friend winter bridge garden cheese morning horse ticket spoon forest candle mirror "
+    "basket thunder pillow butter station wallet rabbit ladder ocean sugar island pencil cloud door milk",
     "language": "French German Spanish Italian Polish Dutch Swedish Greek",
-    "room": "kitchen bedroom garage hallway office attic bathroom basement porch studio nursery pantry library cellar "
-    "lobby workshop",
+    "room": "kitchen bedroom garage hallway office attic bathroom basement porch studio nursery lounge den shed loft "
+    "patio gym closet foyer balcony stairwell conservatory playroom parlor terrace "
+    "pantry library cellar lobby workshop",
     "state": "on off",
 }
 NEW_IN_TEST = {"city", "label", "word", "room"}
@@ -115,6 +120,7 @@ def compare(recipe: Path) -> None:
         max_new_tokens=48,
         allow_download=True,
         out=folder / "results.jsonl",
+        progress=lambda done, total: print(f"   {done} of {total} completions", flush=True),
     )
     for row, found in list(zip(rows(TEST_ROWS, held_out=True), result["results"], strict=True))[:2]:
         print(f"\n{row['messages'][0]['content']}")

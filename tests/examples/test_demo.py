@@ -35,5 +35,5 @@ def test_the_demo_trains_and_prints_the_measured_accuracy(tmp_path, capsys):
     DEMO["train"](recipe)
     DEMO["compare"](recipe)
     results = read_lines(tmp_path / "results.jsonl")
-    assert len(results) == 96
-    assert f"after:  {sum(result['score'] for result in results) / 96:6.1%}" in capsys.readouterr().out
+    assert len(results) == DEMO["TEST_ROWS"]
+    assert f"after:  {sum(result['score'] for result in results) / len(results):6.1%}" in capsys.readouterr().out
