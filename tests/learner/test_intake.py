@@ -96,6 +96,15 @@ def test_the_earlier_turns_of_a_conversation_are_prompts_too(tmp_path):
     assert learner.add([chat(unseen, "L")])["reserved"] == 0
 
 
+def test_a_held_out_prompt_is_not_shown_as_an_untrained_turn_either(tmp_path):
+    learner, (held, *_) = Learner(tmp_path, rows=[]), texts(reserved=True)
+    learner.add([chat(held, "L")])
+    rows = [chat(held, "L", follow, "R") for follow in texts(reserved=False)[:20]]
+    for row in rows:
+        row["messages"][1]["weight"] = 0
+    assert set(reasons(learner.add(rows))) == {"the prompt of one of its earlier turns is held out"}
+
+
 def test_a_file_with_no_usable_row_adds_nothing(established):
     with pytest.raises(InputError, match=r"no usable row(.|\n)*line 1: the row has no prompt"):
         established.add([{"question": "q"}])

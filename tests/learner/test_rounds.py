@@ -136,3 +136,33 @@ def test_a_grpo_learner_trains_on_prompts_with_solutions(tmp_path):
     learner.run("baseline")
     assert learner.run("training")["outcome"] == "rejected"
     assert learner.receipts()["train-all"]["outputs"]["steps"] == 2
+
+
+def test_a_fresh_attempt_with_the_same_candidate_takes_over_the_drawn_rows(established, chat_server):
+    established.set({"holdouts.fresh": established.status()["rows"]["reserve"]})
+    with chat_server(lambda body: (400, "no such model")) as server:
+        established.set({"serve": {"url": server.url}})
+        assert [failure["step"] for failure in established.tick()["failures"]] == ["serve"]
+    drawn = established.receipts()["draw"]["outputs"]
+    established.set({"serve": None})
+    assert established.run("training")["promoted"]
+    assert established.receipts()["draw"]["outputs"] == drawn | {"taken_from": "0002-training"}
+
+
+def test_another_candidate_never_meets_the_rows_of_a_failed_attempt(established, chat_server):
+    with chat_server(lambda body: (400, "no such model")) as server:
+        established.set({"serve": {"url": server.url}})
+        assert established.tick()["status"] == "failed"
+    established.set({"serve": None, "search": {"seed": [7]}})
+    established.run("training")
+    assert established.status()["rows"]["fresh"] == 20
+
+
+def test_a_diverged_candidate_and_an_overlong_row_do_not_hold_the_round_up(established):
+    established.add([{"prompt": f"{n} " + "far too long " * 300, "completion": "L"} for n in range(3)])
+    established.set({"search": {"training.learning_rate": [1e30, 1e-2]}})
+    assert established.run("training")["promoted"]
+    receipts = established.receipts()
+    assert "not finite" in receipts["train-all.1"]["outputs"]["diverged"]
+    assert [each["dev"] is None for each in receipts["select"]["outputs"]["candidates"]] == [True, False]
+    assert receipts["train-all.2"]["outputs"]["dropped_rows"] > 0

@@ -3,6 +3,7 @@ import json
 import pytest
 from support.learners import TOOLS
 
+from sealrun.errors import InputError
 from sealrun.learner import commands
 from sealrun.learner.serving import agrees
 
@@ -45,3 +46,9 @@ def test_a_real_server_on_the_merged_export_gates_the_promotion(established):
     found = established.receipts()["serve"]["outputs"]
     assert (found["server"], found["agreed"]) == ("transformers serve", 12)
     assert not (established.home / "champion" / "adapter_config.json").exists()
+
+
+def test_a_model_that_is_served_already_cannot_gate_a_candidate(established):
+    established.set({"serve": {"url": "http://127.0.0.1:1/v1", "model": "assistant"}})
+    with pytest.raises(InputError, match="cannot be a new candidate"):
+        established.tick()

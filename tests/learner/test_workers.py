@@ -189,3 +189,13 @@ def test_a_worker_outlasts_the_loss_of_its_database(tmp_path, postgres, start):
     postgres.admin.execute(f"ALTER DATABASE {postgres.name} ALLOW_CONNECTIONS true")
     assert learner.run("baseline", max_steps=0)["status"] == "open"
     assert worker.wait().json["steps"] == 4 and learner.status()["champion"]["round"] == 0
+
+
+def test_pauses_do_not_count_as_lost_workers(established, start):
+    (established.folder / "slow.py").write_text("import time\ndef score(): time.sleep(600)")
+    established.set({"scorer": "slow.py:score", "trigger": {"max_rounds": 0, "monitor_hours": 0}})
+    for attempts in range(1, 6):
+        worker = start("tick", established)
+        worker.wait_until(lambda count=attempts: len(list(established.home.glob("rounds/0002*/evaluate/*"))) == count)
+        worker.send(signal.SIGTERM)
+        assert worker.wait().status == 75, worker.stdout

@@ -153,4 +153,4 @@ def test_an_overlong_row_is_named_or_dropped(tmp_path):
     with pytest.raises(sealrun.InputError, match=r"line 3: the prompt and its frames take 78 positions"):
         sealrun.train(recipe)
     assert sealrun.train(recipe, overrides={"data.overlong": "drop"})["dropped_rows"] == 1
-    assert sorted(line["frames"] for line in training_lines(tmp_path / "run")) == [0, 1, 2]
+    assert sorted(line["frames"] for line in read_lines(tmp_path / "run/metrics.jsonl")) == [0, 1, 2]

@@ -132,13 +132,13 @@ def task(folder: Path, runs: str) -> None:
     """What each task of a sweep's Slurm array does."""
     invoked = time.time()
     from sealrun.operations.training import train
+    from sealrun.runs.interfaces import Printed
     from sealrun.runs.signals import catch_signals
     from sealrun.sweeps.arrays import plan_of_task
     from sealrun.sweeps.frozen import open_sweep
-    from sealrun.sweeps.local import Log
 
     with catch_signals():
-        result = train(plan_of_task(open_sweep(folder), runs), progress=Log(), invoked=invoked)
+        result = train(plan_of_task(open_sweep(folder), runs), progress=Printed(), invoked=invoked)
     raise typer.Exit(PAUSED_EXIT_STATUS if result["status"] == "paused" else 0)
 
 

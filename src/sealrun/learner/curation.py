@@ -24,7 +24,7 @@ class Arrival:
     prompt: str | None = None
     """The key of the prompt that the row is scored on."""
     earlier_prompts: list[str] = field(default_factory=list)
-    """The keys of the prompts of its earlier targets, which training on it also shows."""
+    """The keys of the prompts that its earlier turns answer, trained or not: training on it shows those too."""
 
 
 class Curator:
@@ -60,7 +60,8 @@ class Curator:
             return Arrival(found.place, found.record and ascii(found.record), found.reason)
         if problem := self._problem(found):
             return Arrival(found.place, to_record(found), problem)
-        earlier = [prompt_key(replace(found, trained=(turn,))) for turn in found.trained[:-1]]
+        answered = (turn for turn, message in enumerate(found.prompt) if message["role"] == "assistant")
+        earlier = [prompt_key(replace(found, trained=(turn,))) for turn in answered]
         return Arrival(found.place, to_record(found, tools=self.tools), None, prompt_key(found), earlier)
 
     def _problem(self, row: Row) -> str | None:

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetWorkflowID, SQLAlchemyDatasource, WorkflowStatus
@@ -45,6 +45,7 @@ class Worker:
         self._busy = threading.Lock()
         self._changed = threading.Event()
         self._leaving = threading.Event()
+        self._paused: str | None = None
 
     @contextmanager
     def running(self) -> Iterator[Self]:
@@ -61,6 +62,9 @@ class Worker:
                 with self._busy:
                     if keeper.is_alive():
                         keeper.join(10)
+                    if self._paused:  # handed back, so that a pause does not count as the loss of a worker
+                        with suppress(DBAPIError):
+                            DBOS.resume_workflow(self._paused)
                     DBOS.destroy(destroy_registry=True)
 
     @property
@@ -162,6 +166,7 @@ class Worker:
             raise Paused from error
         except Paused:
             self.say(f"The step {step} is left for the next worker.")
+            self._paused = DBOS.workflow_id if self.stop.is_set() else None
             self.stop.set()
             raise
         self.steps_done += 1

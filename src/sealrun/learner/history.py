@@ -51,6 +51,11 @@ class History:
     def awaiting(self) -> Round | None:
         return next((round for round in self.trainings if self.outcome(round) == "awaiting_approval"), None)
 
+    def unfinished_draw(self, sequence: int) -> Round | None:
+        """The round before `sequence`, if it drew a fresh holdout and then failed. The next attempt may take that."""
+        last = self.round(sequence - 1) if sequence > 1 else None
+        return last if last and last.outputs("draw") and not last.concluded else None
+
     def outcome(self, round: Round) -> str:
         """How the round ended for its model, or else its status."""
         outcome: str = (round.outputs(APPROVAL) or round.outputs("conclude")).get("outcome", round.status)

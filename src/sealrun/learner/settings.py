@@ -183,6 +183,11 @@ class Settings(Section):
                 f"holdouts.fresh is {self.holdouts.fresh}: a candidate that won every row would still not pass "
                 f"promotion.alpha {self.promotion.alpha:g}. Raise holdouts.fresh."
             )
+        if self.serve and self.serve.gate and self.serve.url and self.serve.model:
+            raise ValueError(
+                "serve.model names a model that the server has already, which cannot be a new candidate. "
+                "Leave it out, so that the server is asked for the candidate's folder, or set serve.gate to false."
+            )
         return self
 
     def strategies_of(self, number: int) -> list[Strategy]:

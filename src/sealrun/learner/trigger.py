@@ -21,14 +21,15 @@ def decide(settings: Settings, history: History, counts: Counts, now: float) -> 
     trigger, done = settings.trigger, len(history.trainings)
     origins = f" from {', '.join(trigger.origins)}" if trigger.origins else ""
     new = f"{counts.new:,} new rows{origins} (trigger.min_new_rows is {trigger.min_new_rows:,})"
-    short = _short_reserve(settings, counts)
+    short, failed = _short_reserve(settings, counts), history.unfinished_draw(len(history.rounds) + 1)
+    has_rows = failed and failed.kind
     if waiting := history.awaiting:
         why_not = f"Round {waiting.number} waits for `sealrun learner approve`."
     elif done >= trigger.max_rounds:
         why_not = f"All {trigger.max_rounds} rounds of trigger.max_rounds are used."
     elif counts.new < trigger.min_new_rows:
         why_not = f"Too little to train on: {new}."
-    elif short:
+    elif short and has_rows != "training":
         return Decision("no_op", done, f"There are {new}, but training waits: {short}")
     else:
         return Decision("training", done + 1, f"There are {new}.")
@@ -38,7 +39,7 @@ def decide(settings: Settings, history: History, counts: Counts, now: float) -> 
     hours = (now - max(round.started for round in history.rounds if round.concluded)) / 3600
     if hours < trigger.monitor_hours:
         return Decision("no_op", done, f"{why_not} The monitor is due in {trigger.monitor_hours - hours:.1f} hours.")
-    if short:
+    if short and has_rows != "monitor":
         return Decision("no_op", done, f"{why_not} The monitor is due, but waits: {short}")
     interval = f"trigger.monitor_hours is {trigger.monitor_hours:g}"
     return Decision("monitor", done, f"The champion was last scored {hours:.1f} hours ago ({interval}).")

@@ -21,7 +21,7 @@ class Head:
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         logits: Tensor = self.layer(hidden).float()
         if self.cap:
-            return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / temperature)
+            return logits.mul(self.scale / self.cap).tanh().mul(self.cap / temperature)
         return logits if self.scale == temperature else logits * (self.scale / temperature)
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:

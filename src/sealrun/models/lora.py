@@ -81,7 +81,7 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
         return outputs
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     outputs = _Adapted.apply(inputs.flatten(0, -2), base.weight, base.bias, down, up, layer.scaling[name])
-    return outputs.unflatten(0, inputs.shape[:-1])
+    return torch.unflatten(outputs, 0, inputs.shape[:-1])
 
 
 class _Adapted(torch.autograd.Function):

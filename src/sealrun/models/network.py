@@ -144,7 +144,8 @@ class Network(nn.Module):
                 yield from walk(branch.branches, cut, offset + len(branch.ids))
                 pairs = [pair for layer in cut for pair in zip(layout.kept[layer], cut[layer], strict=True)]
                 if reached := [(whole, leaf.grad) for whole, leaf in pairs if leaf.grad is not None]:
-                    torch.autograd.backward(*zip(*reached, strict=True))
+                    wholes, gradients = zip(*reached, strict=True)
+                    torch.autograd.backward(wholes, gradients)
                 layout.kept.clear()
 
         limits = self.max_tokens, 1 if self.path == "plain" else self.max_examples

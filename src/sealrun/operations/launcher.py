@@ -66,7 +66,8 @@ def _start(count: int) -> tuple[subprocess.Popen[bytes], Connection]:
 
 
 def _watch(processes: list[subprocess.Popen[bytes]], leader: Connection, signals: Signals, progress: Progress) -> Json:
-    forwarded, give_up, dead = False, None, []
+    forwarded, give_up = False, None
+    dead: list[subprocess.Popen[bytes]] = []
     with suppress(EOFError, ConnectionError):
         while give_up is None or time.monotonic() < give_up:
             if signals.received and not forwarded:

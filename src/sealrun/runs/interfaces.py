@@ -107,6 +107,13 @@ class Progress:
         pass
 
 
+class Printed(Progress):
+    """For a run that nobody watches: its messages alone, on standard output."""
+
+    def say(self, message: str) -> None:
+        print(message, flush=True)
+
+
 class NotBegun(SealrunError):
     """An update failed on every worker before it changed anything, so the state can still be saved."""
 

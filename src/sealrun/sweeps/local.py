@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.operations.training import train
-from sealrun.runs.interfaces import Progress
+from sealrun.runs.interfaces import Printed
 from sealrun.runs.signals import catch_signals
 from sealrun.runs.verify import stored_result
 from sealrun.sweeps.definition import Cell
@@ -36,13 +36,6 @@ class _Child:
     cell: Cell
     process: BaseProcess
     errors: Connection
-
-
-class Log(Progress):
-    """Progress for a run that nobody watches."""
-
-    def say(self, message: str) -> None:
-        print(message, flush=True)
 
 
 def run_missing(sweep: Sweep, jobs: int, say: Callable[[str], None]) -> list[Outcome]:
@@ -93,7 +86,7 @@ def _train(sweep: Sweep, cell: Cell, environment: dict[str, str], errors: Connec
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     try:
-        train(sweep.plan(cell), progress=Log())
+        train(sweep.plan(cell), progress=Printed())
     except SealrunError as error:
         print(f"error: {error}", file=sys.stderr)
         errors.send(str(error)[:2000])  # it must fit the pipe, which is read only after we exit

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as distributed
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.rendezvous import Rendezvous
@@ -101,14 +102,14 @@ def joined(rendezvous: Rendezvous | None, *, use_cpu: bool) -> Iterator[Workers]
         distributed.destroy_process_group()
 
 
-def _store(rendezvous: Rendezvous) -> distributed.Store:
+def _store(rendezvous: Rendezvous) -> Store:
     """Workers that meet on loopback are all on this machine, and open no port to any other."""
     host, port, size = rendezvous.host, rendezvous.port, rendezvous.size
     if on_loopback := host in {"localhost", "127.0.0.1"}:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if rendezvous.file:
-        return distributed.FileStore(rendezvous.file, size)
+        return FileStore(rendezvous.file, size)
     serves = rendezvous.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     listener = socket.create_server((host, port)).detach() if serves and on_loopback else None
-    store = distributed.TCPStore(host, port, size, serves, _MEETING_PATIENCE, master_listen_fd=listener)
-    return distributed.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = TCPStore(host, port, size, serves, _MEETING_PATIENCE, master_listen_fd=listener)
+    return PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -15,7 +15,7 @@ from sealrun.learner.store import Db
 from sealrun.learner.strategies import training_set
 from sealrun.plans.documents import override
 from sealrun.plans.recipe import Recipe
-from sealrun.runs.interfaces import Progress
+from sealrun.runs.interfaces import Diverged, Printed
 from sealrun.storage import Json
 
 
@@ -51,27 +51,28 @@ def train(task: Task) -> Json:
 
     plan = plan_recipe(_recipe(task), workers=1)
     restored = restore_newest_seal(task, plan)
-    result = training.train(plan, progress=_Log())
+    outputs = {"run": task.relative(plan.folder), "restored": restored, "notes": plan.notes}
+    try:
+        result = training.train(plan, progress=Printed())
+    except Diverged as error:  # a result of the search, which must not hold the other candidates up
+        return {"outputs": outputs | {"diverged": str(error)}, "model": plan.model.identity}
     if result["status"] == "paused":
         raise Paused
-    outputs = {"run": task.relative(plan.folder), "restored": restored, "notes": plan.notes}
-    outputs |= {key: result[key] for key in ("plan_id", "steps", "weights_sha256")}
+    outputs |= {key: result[key] for key in ("plan_id", "steps", "weights_sha256", "dropped_rows")}
     return {"outputs": outputs, "model": plan.model.identity, "tokens": result["tokens"]}
 
 
 def select(db: Db, task: Task, result: Json) -> Json:
     """The best on dev. The first in the learner file wins a tie."""
     candidates = [
-        task.round.step(name).arguments | {"dev": task.round.outputs(name)["dev"]["score"]} for name in task.step.needs
+        task.round.step(name).arguments | {"dev": task.round.outputs(name).get("dev", {}).get("score")}
+        for name in task.step.needs
     ]
-    best = max(candidates, key=lambda candidate: candidate["dev"])
+    if not (scored := [candidate for candidate in candidates if candidate["dev"] is not None]):
+        raise SealrunError("Every candidate diverged. Lower training.learning_rate in the recipe, or in the search.")
+    best = max(scored, key=lambda candidate: candidate["dev"])
     run = task.round.outputs(f"train-{best['candidate']}")["run"]
     return {"outputs": best | {"run": run, "candidates": candidates}}
-
-
-class _Log(Progress):
-    def say(self, message: str) -> None:
-        print(message)
 
 
 def _strategy(task: Task) -> Strategy:

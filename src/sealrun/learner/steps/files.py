@@ -30,8 +30,11 @@ def read_lines(home: Path, reference: Json) -> list[Any]:
 
 
 def data_settings(task: Task) -> DataSettings:
-    """How stored rows are read: with the snapshot's tools, and with the repeats that weight a row."""
-    own: Json = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "tools": None}
+    """How stored rows are read: with the snapshot's tools, and with the repeats that weight a row.
+
+    Nobody is there to shorten an overlong row, so one is dropped, where it would otherwise fail every round.
+    """
+    own: Json = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "overlong": "drop", "tools": None}
     if task.snapshot.tools:
         write_json(task.folder / "tools.json", task.snapshot.tools)
         own["tools"] = str(task.folder / "tools.json")

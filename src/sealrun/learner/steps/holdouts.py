@@ -6,6 +6,7 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
 from sealrun.learner.intake import require_some, store_batch
+from sealrun.learner.records import Round
 from sealrun.learner.steps.files import read_lines, write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
@@ -42,11 +43,24 @@ def freeze(db: Db, task: Task, result: Json) -> Json:
 def draw(db: Db, task: Task, result: Json) -> Json:
     """A decision draws from the whole reserve, and a monitor from its newest batches. Either uses the rows up."""
     size, rows, newest_first = task.settings.holdouts.fresh, pool.usable(db, "reserve"), task.round.kind == "monitor"
+    if (failed := task.history.unfinished_draw(task.round.sequence)) and _may_take_over(task.round, failed):
+        pool.move(db, pool.holdout(db, "fresh", failed.sequence), "fresh", sequence=task.round.sequence)
+        return {"outputs": pool.describe_holdout(db, "fresh", task.round.sequence) | {"taken_from": failed.id}}
     if len(rows) < size:
         raise SealrunError(f"The reserve holds {len(rows):,} rows, and a fresh holdout takes {size:,}. Add rows.")
     order = sorted(rows, key=lambda row: (-row.batch * newest_first, derive_seed("fresh", row.prompt)))
     pool.move(db, (row.id for row in order[:size]), "fresh", sequence=task.round.sequence)
     return {"outputs": pool.describe_holdout(db, "fresh", task.round.sequence)}
+
+
+def _may_take_over(round: Round, failed: Round) -> bool:
+    """Rows are as good as fresh for the very models that they were drawn for: no choice can have followed them."""
+
+    def models(round: Round) -> tuple[str, int | None, str | None]:
+        trained = round.outputs(f"train-{round.outputs('select').get('candidate')}")
+        return round.kind, round.champion, trained.get("weights_sha256")
+
+    return models(round) == models(failed)
 
 
 def _is_frozen(task: Task) -> bool:

@@ -37,7 +37,7 @@ class _Examiner:
         snapshot, scorer = self.task.snapshot, self.task.snapshot.scorer_of(part)
         records = Curator(snapshot, part).still_fitting(records)
         method = [snapshot.code.get(scorer), scorer.rpartition(":")[2], snapshot.tools, snapshot.max_new_tokens]
-        prompts = [snapshot.recipe.data.model_dump(include={"system", "plain_text", "overlong"}), self._template()]
+        prompts = [snapshot.recipe.data.model_dump(include={"system", "plain_text"}), self._template()]
         key = hash_value([self._name(model), list(records.items()), [*method, *prompts]])
         if key not in self._earlier:
             results = self._generate(model, part, records, key)
@@ -94,6 +94,8 @@ def evaluate_base(task: Task) -> Json:
 
 def evaluate_dev(task: Task) -> Json:
     examiner, candidate = _Examiner(task), task.step.arguments["candidate"]
+    if "diverged" in task.round.outputs(f"train-{candidate}"):
+        return {"outcome": "not_needed"}
     return examiner.receipt(candidate, examiner.holdouts(candidate, "dev"))
 
 

@@ -63,8 +63,8 @@ class Voice(nn.Module):
         frames: list[Tensor] = []
         takes = [name for name in _CACHE_NAMES if name in inspect.signature(self.backbone.forward).parameters]
         while True:
-            unread, kept = (inputs, {}) if cache is None else (inputs[-1:], {takes[0]: cache})
-            found = self.backbone(inputs_embeds=unread[None], use_cache=True, **kept)
+            kept = {} if cache is None else {takes[0]: cache}
+            found = self.backbone(inputs_embeds=(inputs[-1:] if kept else inputs)[None], use_cache=True, **kept)
             cache = next((found[name] for name in _CACHE_NAMES if takes and name in found), None)
             state, frame = found.last_hidden_state[:, -1], inputs.new_zeros((1, 0), dtype=torch.long)
             stops = bool(frames) and self.talker.stop_logits(self.talker(state, frame)).argmax().item() == STOP

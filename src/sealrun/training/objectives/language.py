@@ -80,7 +80,7 @@ class LanguageObjective(Objective):
     def export(self, folder: Path, weights: Mapping[str, Tensor], weights_sha256: str) -> None:
         leads, model = self.workers.rank == 0, self.network.model
         if self.model_is_altered():
-            model = self.fresh_model() if leads else None
+            model = self.fresh_model() if leads else model
             for name, value in weights.items():
                 gathered = whole(value)
                 if leads:
