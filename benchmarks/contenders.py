@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -194,4 +195,5 @@ def needed_operations(network: Any, sequences: list[Sequence]) -> int:
 
 
 def compete(line: Connection, recipe: Path, role: str, *arguments: Any) -> None:
+    warnings.simplefilter("ignore", FutureWarning)
     getattr(Contender(line, recipe), role)(*arguments)

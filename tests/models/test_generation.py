@@ -6,7 +6,9 @@ import torch
 from support.tiny import VOCABULARY, tiny_model
 
 from sealrun.models.generation import generate
+from sealrun.models.lora import add_adapter
 from sealrun.models.network import Network
+from sealrun.plans.recipe import LoraSettings
 
 STOP_IDS = list(range(0, VOCABULARY, 12))
 
@@ -73,3 +75,21 @@ def test_one_long_prompt_does_not_make_the_cache_of_every_row_long():
     network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
     generate(network, [[n, n] for n in range(10, 40)] + [[50] * 200], [], 2)
     assert rows == [1, 30, 1, 1]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_prepacked_weights_follow_the_adapter_and_leave_the_model_as_it_was(family, monkeypatch):
+    monkeypatch.setattr("sealrun.models.prepacking._LEAST_ELEMENTS", 1)
+    model = tiny_model(family, initializer_range=0.3, tie_word_embeddings=False, attention_bias=True)
+    model = add_adapter(model, LoraSettings(), 0)
+    network, answers = Network(model), []
+    for _ in range(2):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name or name.endswith("bias"):
+                torch.nn.init.normal_(parameter, std=0.1)
+        answers.append([reference(model, prompt, STOP_IDS, 30) for prompt in prompts()])
+        with torch.profiler.profile() as profile:
+            assert [completion.ids for completion in generate(network, prompts(), STOP_IDS, 30)] == answers[-1]
+        used = {event.name for event in profile.events()}
+        assert ("mkldnn::_linear_pointwise" in used) == torch.backends.mkldnn.is_available()
+    assert answers[0] != answers[1]

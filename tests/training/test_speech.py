@@ -152,5 +152,6 @@ def test_an_overlong_row_is_named_or_dropped(tmp_path):
     )
     with pytest.raises(sealrun.InputError, match=r"line 3: the prompt and its frames take 78 positions"):
         sealrun.train(recipe)
-    assert sealrun.train(recipe, overrides={"data.overlong": "drop"})["dropped_rows"] == 1
-    assert sorted(line["frames"] for line in read_lines(tmp_path / "run/metrics.jsonl")) == [0, 1, 2]
+    result = sealrun.train(recipe, overrides={"data.overlong": "drop"})
+    assert (result["dropped_rows"], result["steps"]) == (1, 3)  # the dropped row's update is made, and logs no line
+    assert sorted(line["frames"] for line in training_lines(tmp_path / "run")) == [1, 2]

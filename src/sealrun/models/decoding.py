@@ -46,7 +46,9 @@ class Decoding:
         scores = torch.cat([to_shared.unflatten(1, (rows, query.shape[2])).transpose(0, 1), query @ keys.mT], dim=3)
         weights = (scores + self._mask(self.windows[layer])).softmax(dim=3).to(values.dtype)
         of_shared = weights[..., : self.shared_length].transpose(0, 1).flatten(1, 2) @ shared_values
-        output: Tensor = weights[..., self.shared_length :] @ values + of_shared.unflatten(1, (rows, -1)).transpose(0, 1)
+        output: Tensor = weights[..., self.shared_length :] @ values + of_shared.unflatten(1, (rows, -1)).transpose(
+            0, 1
+        )
         return output.reshape(rows, 1, -1, output.shape[-1])
 
     def advance(self) -> None:

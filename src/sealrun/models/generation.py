@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -12,10 +13,11 @@ from sealrun.models.attention import TreeLayout
 from sealrun.models.decoding import Decoding
 from sealrun.models.loading import context_length
 from sealrun.models.network import Network
+from sealrun.models.prepacking import prepacked
 from sealrun.models.tree import Tree, common_length
 from sealrun.runs.interfaces import Diverged
 
-_ROWS_PER_BATCH = 64
+_ROWS_PER_BATCH, _STEPS_WORTH_PACKING = 64, 24
 _PREFILLED_PASSES, _CACHED_PASSES = 16, 64
 """A batch's limits on tokens, in training passes: with no gradients, a token takes far less memory."""
 
@@ -65,8 +67,9 @@ def generate(
         network.eval()
         with network.autocast():
             if network.path == "tree":
-                for batch in _batches(waiting, network.max_tokens):
-                    _decode(network, batch, temperature)
+                with prepacked(network) if max_new_tokens >= _STEPS_WORTH_PACKING else nullcontext():
+                    for batch in _batches(waiting, network.max_tokens):
+                        _decode(network, batch, temperature)
             else:
                 for request in waiting:
                     _decode_plainly(network, request, temperature)

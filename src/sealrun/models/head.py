@@ -1,5 +1,6 @@
 """Log-probabilities of target tokens, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Head:
         chunks = list(zip(hidden.split(size, -2), targets.split(size, -1), strict=True))
         is_plain = type(self.layer) is nn.Linear and not self.cap
         if is_plain and hidden.requires_grad and not self.layer.weight.requires_grad:
-            return torch.cat([_FrozenHead.apply(*chunk, self, temperature) for chunk in chunks])
+            return torch.cat([_frozen_head(*chunk, self, temperature) for chunk in chunks])
         *early, last = chunks
         # The backward pass starts with the last chunk, so keeping that one's logits adds nothing to the peak.
         parts = [checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in early]
@@ -62,3 +63,6 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return gradients[0][:, None] * context.saved_tensors[0], None, None, None
+
+
+_frozen_head: Callable[..., Tensor] = _FrozenHead.apply

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -69,8 +70,23 @@ def _tied_targets(adapted: Any) -> dict[str, Any]:
 
 def fuse_adapters(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) is Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant:
+        if _is_ordinary(layer):
             layer.forward = partial(_forward, layer)
+
+
+def merged_weight(layer: Any) -> Tensor | None:
+    """The matrix that a linear layer multiplies by, with its adapter. None for a layer that may do more than that."""
+    if type(layer) is not nn.Linear and not _is_ordinary(layer):
+        return None
+    weight: Tensor = layer.weight
+    if type(layer) is nn.Linear or layer.disable_adapters or layer.merged:
+        return weight
+    name = layer.active_adapters[0]
+    return weight.addmm(layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
+
+
+def _is_ordinary(layer: Any) -> bool:
+    return type(layer) is Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
@@ -80,7 +96,7 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
         outputs: Tensor = Linear.forward(layer, inputs)
         return outputs
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    outputs = _Adapted.apply(inputs.flatten(0, -2), base.weight, base.bias, down, up, layer.scaling[name])
+    outputs = _adapted(inputs.flatten(0, -2), base.weight, base.bias, down, up, layer.scaling[name])
     return torch.unflatten(outputs, 0, inputs.shape[:-1])
 
 
@@ -102,3 +118,6 @@ class _Adapted(torch.autograd.Function):
         to_narrow = (outputs @ up).mul_(context.scale)
         to_inputs = (outputs @ weight).addmm_(to_narrow, down) if context.needs_input_grad[0] else None
         return to_inputs, None, None, to_narrow.T @ inputs, outputs.T @ (narrow * context.scale), None
+
+
+_adapted: Callable[..., Tensor] = _Adapted.apply

@@ -60,7 +60,7 @@ class Network(nn.Module):
     @property
     def max_tokens(self) -> int:
         # A CPU's matrix products are at full speed long before a GPU's, and past that only the memory grows.
-        return self._max_tokens or (512 if self.device.type == "cpu" else 2048)
+        return self._max_tokens or (1024 if self.device.type == "cpu" else 2048)
 
     def rows_per_pass(self, length: int) -> int:
         """How many rows go in a plain batch that is `length` tokens wide."""

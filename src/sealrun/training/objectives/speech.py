@@ -46,7 +46,7 @@ class Speech(LanguageObjective):
         utterances = [self.inputs.stages[stage][row] for row in self.workers.share(kept)]
         frames = sum(self.workers.gather(sum(row.clip.frames for row in utterances)))
         if not frames:
-            return Outcome(0.0, 0, {"frames": 0})
+            return Outcome(0.0, 0)
         stop, codes, tokens = self._summed(self._passes(utterances, frames, len(kept)))
         parts = {"stop_loss": stop / (frames + len(kept)), "code_loss": codes / frames, "frames": frames}
         return Outcome(speech_loss(stop, codes, frames, len(kept)), int(tokens), parts)
