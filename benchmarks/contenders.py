@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -171,10 +172,13 @@ class Contender:
         size, kind = (8192, torch.bfloat16) if self.bf16 else (2048, torch.float32)
         square = torch.randn(size, size, device=self.device, dtype=kind)
         result = torch.empty_like(square)
+
+        def multiply() -> None:
+            torch.mm(square, square, out=result)[0, 0].item()  # which waits for the device
+
         while True:
             self.wait()
-            torch.mm(square, square, out=result)
-            self.report(operations=2 * size**3)
+            self.report(rate=2 * size**3 / min(timeit.repeat(multiply, number=1, repeat=12)))
 
 
 def _labelled(sequences: list[Sequence]) -> Iterator[Json]:

@@ -3,7 +3,7 @@
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -36,7 +36,7 @@ def measure(*, cuda: bool = False, only: list[str] | None = None) -> Iterator[Fi
 
 def _updates(workload: str, recipe: Path, trials: Json) -> Iterator[Figure]:
     size = min(trials, key=trials.__getitem__)
-    ours, theirs = _in_turns(recipe, ["our_updates"], ["their_updates", size])
+    ours, products, theirs = _in_turns(recipe, ["our_updates"], ["matrix_rate"], ["their_updates", size])
     tried = ", ".join(f"{tried}: {seconds:.1f} s" for tried, seconds in trials.items())
     yield Figure(f"{workload}, TRL's best micro-batch", float(size), "rows", note=f"[{tried}]")
     yield from _ratios(workload, ours, theirs)
@@ -45,10 +45,11 @@ def _updates(workload: str, recipe: Path, trials: Json) -> Iterator[Figure]:
         yield Figure(f"{workload}, our completions", lengths[0], "tokens", note=f"[TRL's: {lengths[1]:.1f}]")
         return
     yield Figure(f"{workload}, first loss, relative difference", abs(ours[0]["loss"] / theirs[0]["loss"] - 1))
-    with _process(recipe, "matrix_rate") as turn:
-        rate = max(_rate(turn()) for _ in range(12))
-    share = median(map(_rate, ours[1:])) / rate
-    yield Figure(f"{workload}, share of the matrix rate", 100 * share, "%", "80", f"[of {rate / 1e9:,.0f} GFLOP/s]")
+    # A shared machine's rate drifts, and a slow moment would flatter the share. So it is of the best of all turns.
+    least, *_, best = sorted(turn["rate"] for turn in products)
+    share = median(turn["operations"] / turn["seconds"] for turn in ours[1:]) / best
+    note = f"[of {best / 1e9:,.0f} GFLOP/s; the slowest turn had {least / 1e9:,.0f}]"
+    yield Figure(f"{workload}, share of the matrix rate", 100 * share, "%", "80", note)
 
 
 def _greedy(recipe: Path) -> Iterator[Figure]:
@@ -69,15 +70,12 @@ def _ratios(workload: str, ours: list[Json], theirs: list[Json]) -> Iterator[Fig
     yield Figure(f"{workload}, peak memory", peaks[0] / peaks[1], "× the peer's", "at most 1.25", note)
 
 
-def _rate(turn: Json) -> float:
-    return float(turn["operations"] / turn["seconds"])
-
-
-def _in_turns(recipe: Path, our_role: list[Any], their_role: list[Any]) -> tuple[list[Json], list[Json]]:
-    """The first turn of each side warms it up, and its time is not used."""
-    with _process(recipe, *our_role) as ours, _process(recipe, *their_role) as theirs:
-        turns = [(ours(), theirs()) for _ in range(1 + TURNS)]
-    return [our for our, _ in turns], [their for _, their in turns]
+def _in_turns(recipe: Path, *roles: list[Any]) -> list[list[Json]]:
+    """What each role reported. Its first turn warms it up, and that time is not used."""
+    with ExitStack() as stack:
+        sides = [stack.enter_context(_process(recipe, *role)) for role in roles]
+        turns = [[side() for side in sides] for _ in range(1 + TURNS)]
+    return [list(reports) for reports in zip(*turns, strict=True)]
 
 
 @contextmanager

@@ -100,6 +100,7 @@ def _batches(requests: list[_Request], pass_tokens: int) -> Iterator[list[_Reque
         yield batch
 
 
+@torch.inference_mode()
 def _decode(network: Network, going: list[_Request], temperature: float) -> None:
     prompts = [request.prompt for request in going]
     prefill = TreeLayout(Tree(prompts), network.windows, {}, 0, keep=True)

@@ -63,7 +63,7 @@ class Voice(nn.Module):
         frames: list[Tensor] = []
         takes = [name for name in _CACHE_NAMES if name in inspect.signature(self.backbone.forward).parameters]
         while True:
-            kept = {} if cache is None else {takes[0]: cache}
+            kept: dict[str, object] = {} if cache is None else {takes[0]: cache}
             found = self.backbone(inputs_embeds=(inputs[-1:] if kept else inputs)[None], use_cache=True, **kept)
             cache = next((found[name] for name in _CACHE_NAMES if takes and name in found), None)
             state, frame = found.last_hidden_state[:, -1], inputs.new_zeros((1, 0), dtype=torch.long)
