@@ -27,6 +27,10 @@ def near_miss(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Wraps the imports of an optional dependency."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from sealrun.cli.output import table
+from sealrun.errors import counted
 from sealrun.storage import Json
 
 
@@ -14,12 +15,12 @@ def describe_verdict(result: Json) -> Iterator[str]:
     memory = f"{result['peak_memory_bytes'] / 2**30:,.2f} GiB a worker"
     if on_device := result.get("peak_device_memory_bytes"):
         memory += f", and {on_device / 2**30:,.2f} GiB on its GPU"
-    ran = f"{_count(result['steps'], 'update')} in {_count(len(stages), 'stage')}"
+    ran = f"{counted(result['steps'], 'update')} in {counted(len(stages), 'stage')}"
     facts = {
-        "ran": f"{ran}, with a batch of {verdict['global_batch_size']:,} on {_count(verdict['workers'], 'worker')}",
+        "ran": f"{ran}, with a batch of {verdict['global_batch_size']:,} on {counted(verdict['workers'], 'worker')}",
         "checkpoints": "all verify" + (f"; resumed after update {resumes}" if resumes else ""),
         "peak memory": memory,
-        "full run": f"{_time(verdict['estimated_seconds'])} on {_count(verdict['production_workers'], 'worker')} "
+        "full run": f"{_time(verdict['estimated_seconds'])} on {counted(verdict['production_workers'], 'worker')} "
         "like these, plus loading and checkpoints",
         "folder": verdict["folder"],
     }
@@ -28,10 +29,6 @@ def describe_verdict(result: Json) -> Iterator[str]:
         rows = [[stage["name"], f"{stage['loss']:.4f}", _time(stage["estimated_seconds"])] for stage in stages]
         yield from ["", *table(["stage", "loss", "full run"], rows)]
     yield from (f"note: {note}" for note in verdict["notes"])
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def _time(seconds: float | None) -> str:

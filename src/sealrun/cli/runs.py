@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from sealrun.cli.output import JsonFlag, show, table
+from sealrun.errors import counted
 from sealrun.storage import Json
 
 commands = typer.Typer()
@@ -56,7 +57,7 @@ def _describe_status(status: Json) -> Iterator[str]:
         "deadline": state != "completed" and status.get("deadline"),
         "remote": status["copy_problem"],
         "starts": status["starts"],
-        "checkpoints": ", ".join(map(str, status["checkpoints"])) or "none",
+        "checkpoints": ", ".join(f"step {step}" for step in status["checkpoints"]) or "none",
         "best": best and f"step {best['step']:,}",
         "weights": status.get("weights_sha256"),
         "same bits": status.get("same_bits") is False and "not claimed: see events.jsonl for what changed",
@@ -72,8 +73,8 @@ def _describe_status(status: Json) -> Iterator[str]:
 
 
 def _describe_verification(result: Json) -> Iterator[str]:
-    counts = f"{result['seals']:,} seals and {len(result['checkpoints']):,} checkpoints, up to step {result['steps']:,}"
-    yield f"{result['run']}: {'verified' if result['ok'] else 'FAILED'} ({counts})"
+    counts = f"{counted(result['seals'], 'seal')} and {counted(len(result['checkpoints']), 'checkpoint')}"
+    yield f"{result['run']}: {'verified' if result['ok'] else 'FAILED'} ({counts}, up to step {result['steps']:,})"
     replay = result.get("replay") or {}
     problems = result["problems"] + [item for item in replay.get("problems", []) if item not in result["problems"]]
     for problem in problems:

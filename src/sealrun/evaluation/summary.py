@@ -14,7 +14,7 @@ def summarize(results: list[Json]) -> Json:
         "score": score and score.mean,
         "interval": score and bounds(score.low, score.high),
         "loss": loss and loss.mean,
-        "loss_interval": loss and bounds(loss.low, loss.high),
+        "loss_interval": loss and bounds(loss.low and max(loss.low, 0.0), loss.high),  # no loss is negative
         "scored": len(scores),
         "unparseable": sum(result["unparseable"] for result in results),
         "cut_off": sum(result["finished"] is False for result in results),

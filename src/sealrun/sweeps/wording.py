@@ -1,5 +1,6 @@
 """The sentences that sum up a ranking and a comparison, the same in the terminal and on a page."""
 
+from sealrun.errors import counted
 from sealrun.storage import Json
 from sealrun.sweeps.records import TOO_FEW, describe
 
@@ -18,9 +19,9 @@ def conclusion(ranking: Json) -> str:
         return _CONFIRMATIONS[confirmation["verdict"]].format(describe(confirmation["settings"]))
     others, undecided = sum(bool(group["rank"]) for group in ranking["groups"]) - 1, ranking["undecided"]
     text = f"Winner: {describe(winner['settings'])}, with a mean {ranking['metric']} of {winner['mean']:.5g}"
-    text += f" over {_count(winner['seeds'], 'seed')}."
+    text += f" over {counted(winner['seeds'], 'seed')}."
     if undecided:
-        return f"{text}\nAgainst {undecided:,} of the {_count(others, 'other setting')}: {TOO_FEW}."
+        return f"{text}\nAgainst {undecided:,} of the {counted(others, 'other setting')}: {TOO_FEW}."
     return f"{text}\nEvery other ranked setting is worse on these seeds." if others else text
 
 
@@ -31,11 +32,7 @@ def overall_verdict(comparison: Json) -> str:
     caution = f"\nThis leaves out the runs that gave no result: {lost['a']:,} of A and {lost['b']:,} of B."
     return (
         f"Overall: {overall['verdict']}. A − B in {comparison['metric']} is {overall['difference']:+.3g}{interval}, "
-        f"over {_count(overall['settings'], 'setting')} and {_count(overall['seeds'], 'seed')}.\n"
+        f"over {counted(overall['settings'], 'setting')} and {counted(overall['seeds'], 'seed')}.\n"
         f"A's mean is the lower in {overall['a_lower_in']:,} and the higher in {overall['a_higher_in']:,} "
-        f"of {_count(len(comparison['groups']), 'setting')}."
+        f"of {counted(len(comparison['groups']), 'setting')}."
     ) + caution * any(lost.values())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
