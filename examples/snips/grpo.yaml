@@ -9,7 +9,8 @@ rewards: [exact]
 lora: {r: 16, alpha: 32}
 training:
   max_steps: 25
-  global_batch_size: 48
+  global_batch_size: 96
   num_generations: 8
   max_completion_length: 8
-  learning_rate: 3e-4
+  learning_rate: 1.5e-4
+  beta: 0.2    # keeps the rarer tools in the samples: one that is never tried cannot be learnt
