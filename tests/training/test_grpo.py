@@ -2,7 +2,9 @@ import json
 import statistics
 
 import pytest
+from support.processes import sealrun as command
 from support.recipes import LETTERS, grpo_recipe, read_lines, training_lines, write_rows
+from support.tiny import save_tiny_model
 
 import sealrun
 from sealrun.operations import planning, training
@@ -108,3 +110,14 @@ def test_a_reward_that_raises_stops_the_run_resumably_naming_the_row(tmp_path):
     service.touch()
     unbroken = run(grpo_recipe(tmp_path, "unbroken", reward=reward, training=steps))
     assert run(tmp_path / "run.json")["weights_sha256"] == unbroken["weights_sha256"]
+
+
+def test_rollouts_from_prepacked_weights_resume_to_the_same_bits(tmp_path):
+    """The model is wide enough, and the completions long enough, for a CPU to prepack."""
+    model = str(save_tiny_model(tmp_path / "wide", hidden_size=256, intermediate_size=256))
+    keys = {"model": model, "training": {"max_completion_length": 24}}
+    unbroken = sealrun.train(grpo_recipe(tmp_path, "unbroken", **keys))
+    training.train(planning.plan(recipe := grpo_recipe(tmp_path, **keys)), pause_after=2)
+    resumed = command("train", recipe, "--json").json
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"] != unbroken["initial_weights_sha256"]
+    assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(tmp_path / "unbroken/rollouts.jsonl")
