@@ -7,6 +7,7 @@ from support.learners import Learner, sides
 from support.recipes import write_rows
 
 from sealrun.errors import SealrunError
+from sealrun.learner import commands
 from sealrun.storage import hash_value
 
 SCORER = """
@@ -147,6 +148,28 @@ def test_a_fresh_attempt_with_the_same_candidate_takes_over_the_drawn_rows(estab
     established.set({"serve": None})
     assert established.run("training")["promoted"]
     assert established.receipts()["draw"]["outputs"] == drawn | {"taken_from": "0002-training"}
+    assert established.status()["risk"]["decisions"] == 1
+
+
+def test_a_withdrawn_batch_is_not_taken_over(promoted):
+    batch = promoted.add(sides(80, 700))["batch"]
+    use_scorer(promoted, "raise ValueError('a bad batch')")
+    promoted.set({"trigger": {"max_rounds": 1, "monitor_hours": 0}})
+    assert promoted.tick()["status"] == "failed"
+    assert promoted.receipts()["draw"]["outputs"]["origins"] == {"added": 10}
+    commands.withdraw(promoted.file, batch)
+    use_scorer(promoted)
+    promoted.run("monitor")
+    assert promoted.receipts()["draw"]["outputs"]["origins"] == {"recipe": 10}
+
+
+def test_after_a_failed_attempt_new_rows_wait_for_the_reserve(established, chat_server):
+    established.set({"holdouts.fresh": established.status()["rows"]["reserve"]})
+    with chat_server(lambda body: (400, "no such model")) as server:
+        established.set({"serve": {"url": server.url}})
+        assert established.tick()["status"] == "failed"
+    established.add(sides(4, 700))
+    assert "training waits" in established.run("no_op")["reason"]
 
 
 def test_another_candidate_never_meets_the_rows_of_a_failed_attempt(established, chat_server):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.recipes import read_lines, sums, training_lines, write_recipe, write_rows
-from support.tiny import save_tiny_model
+from support.tiny import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sealrun
@@ -230,3 +230,17 @@ def test_parameter_groups_have_rates_of_their_own(tmp_path):
 def test_bf16_without_a_gpu_is_refused(tmp_path):
     with pytest.raises(sealrun.InputError, match="needs a CUDA device"):
         run(write_recipe(tmp_path, training={"bf16": True}))
+
+
+def test_a_last_update_that_ruins_the_model_counts_as_divergence(tmp_path):
+    recipe = write_recipe(tmp_path, lora=None, training={"max_steps": 1, "learning_rate": 1e12})
+    with pytest.raises(sealrun.SealrunError, match="has diverged"):
+        sealrun.train(recipe)
+    assert json.loads((tmp_path / "run/result.json").read_text())["diverged"]
+
+
+def test_lora_on_all_linear_layers_leaves_a_router_that_returns_a_tuple_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "phimoe", FAMILIES["llama"] | {"num_local_experts": 4})
+    result = sealrun.train(write_recipe(tmp_path, model=str(save_tiny_model(tmp_path / "moe", "phimoe"))))
+    assert result["weights_sha256"] != result["initial_weights_sha256"]
+    assert sealrun.export(tmp_path / "run", tmp_path / "merged", merge=True)["kind"] == "merged"

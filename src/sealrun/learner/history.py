@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from sealrun.learner import pointer
+from sealrun.learner import pointer, pool
 from sealrun.learner.records import Round, read_rounds
 from sealrun.learner.store import Db
 from sealrun.storage import Json
@@ -51,10 +51,12 @@ class History:
     def awaiting(self) -> Round | None:
         return next((round for round in self.trainings if self.outcome(round) == "awaiting_approval"), None)
 
-    def unfinished_draw(self, sequence: int) -> Round | None:
-        """The round before `sequence`, if it drew a fresh holdout and then failed. The next attempt may take that."""
+    def unfinished_draw(self, db: Db, sequence: int, size: int) -> Round | None:
+        """The round before `sequence`, if it failed after it drew a fresh holdout that could still serve."""
         last = self.round(sequence - 1) if sequence > 1 else None
-        return last if last and last.outputs("draw") and not last.concluded else None
+        if last is None or last.concluded or last.outputs("draw").get("rows") != size:
+            return None
+        return last if sum(row.round == last.sequence for row in pool.usable(db, "fresh")) == size else None
 
     def outcome(self, round: Round) -> str:
         """How the round ended for its model, or else its status."""

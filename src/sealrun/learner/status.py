@@ -20,7 +20,9 @@ def learner_status(path: Path) -> Json:
     home = find_home(path)
     with open_store(home) as store, store.reading() as db:
         history, batches = History.read(db), pool.batches(db)
-        alphas = [round.outputs("decide")["alpha"] for round in history.rounds if round.outputs("decide")]
+        decided = [round for round in history.rounds if round.outputs("decide")]
+        # An attempt that takes over a holdout repeats a decision, and adds no risk.
+        alphas = {round.outputs("draw")["sha256"]: round.outputs("decide")["alpha"] for round in decided}.values()
         parts: Counter[str] = Counter()
         for batch in batches:
             for part, count in batch["parts"].items():

@@ -15,14 +15,14 @@ class Decision:
     reason: str
 
 
-def decide(settings: Settings, history: History, counts: Counts, now: float) -> Decision:
+def decide(settings: Settings, history: History, counts: Counts, now: float, has_rows: str | None = None) -> Decision:
+    """`has_rows` is the kind of round that can take over a failed attempt's holdout, and so needs no reserve."""
     if history.champion is None:
         return _first(settings, counts)
     trigger, done = settings.trigger, len(history.trainings)
     origins = f" from {', '.join(trigger.origins)}" if trigger.origins else ""
     new = f"{counts.new:,} new rows{origins} (trigger.min_new_rows is {trigger.min_new_rows:,})"
-    short, failed = _short_reserve(settings, counts), history.unfinished_draw(len(history.rounds) + 1)
-    has_rows = failed and failed.kind
+    short = _short_reserve(settings, counts)
     if waiting := history.awaiting:
         why_not = f"Round {waiting.number} waits for `sealrun learner approve`."
     elif done >= trigger.max_rounds:

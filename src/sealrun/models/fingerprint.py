@@ -1,5 +1,6 @@
 """How a model behaved while it was still in memory, and the check that saved files behave the same."""
 
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from sealrun.errors import SealrunError
 from sealrun.models.adapters import CONFIG_FILE
 from sealrun.models.loading import context_length
+from sealrun.runs.interfaces import Diverged
 from sealrun.storage import Json, hash_value
 
 TOLERANCE = 2e-3
@@ -21,9 +23,11 @@ _TOKENS = 32
 
 def fingerprint(model: Any, tokenizer: Any, stop_ids: list[int]) -> Json:
     ids = tokenizer.encode(_TEXT, add_special_tokens=False)[: min(_TOKENS, context_length(model.config) or _TOKENS)]
+    if not all(map(math.isfinite, logprobs := _logprobs(model, ids))):
+        raise Diverged("The model's log-probabilities are not finite, so it has diverged. Train it with a lower rate.")
     return {
         "ids": ids,
-        "logprobs": _logprobs(model, ids),
+        "logprobs": logprobs,
         "stop_ids": list(stop_ids),
         "template_sha256": _template_hash(tokenizer),
     }

@@ -27,12 +27,15 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
         if not any(name == target or name.endswith("." + target) for name in layers):
             hint = near_miss(target, {name.rpartition(".")[2] for name in layers})
             raise InputError(f'lora.target_modules: the model has no layer "{target}". {hint}')
+    # Some mixtures of experts make their router a subclass of Linear that returns a tuple, which PEFT cannot adapt.
+    routers = [name for name in layers if type(model.get_submodule(name)).__name__.endswith("Router")]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.r,
         lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         lora_dropout=settings.dropout,
         target_modules=targets,
+        exclude_modules=routers if routers and targets == "all-linear" else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     torch.manual_seed(derive_seed(seed, "lora"))

@@ -45,7 +45,7 @@ def prepare(
     saved = planning.is_saved_plan(path)
     # The rehearsal's few workers must not shrink a batch that is meant for a cluster.
     for_cluster = not saved and planning.read_recipe(path, overrides).slurm
-    production = planning.plan(path, overrides, workers=None if for_cluster else workers)
+    production = planning.plan(path, overrides, workers=None if for_cluster else workers, ask_stores=go is not None)
     if "rehearsal" in production.details:
         raise InputError(f"{path} is itself a rehearsal. Give the production recipe, or its saved plan.")
     if go is not None:

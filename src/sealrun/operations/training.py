@@ -53,11 +53,11 @@ def train(
 def job_of(plan: Plan, *, restart: bool = False, allow_environment_change: bool = False, go: str | None = None) -> Job:
     recipe, runtime = plan.recipe, plan.recipe.runtime
     if go is None and runtime.require_go:
-        raise InputError("runtime.require_go is true. Review the plan with `sealrun plan`, then give its id as --go.")
+        raise InputError("runtime.require_go is true. Review the plan with --dry-run, then give its id as --go.")
     if go is not None and go != plan.plan_id:
         raise InputError(
             f"--go is {go}, which is not this plan's id: the recipe or its inputs may have changed since.\n"
-            "Review the plan with `sealrun plan`, and give its whole id."
+            "Review the plan with --dry-run, and give its whole id."
         )
     return Job(
         plan=plan.to_json(),

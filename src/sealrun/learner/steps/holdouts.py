@@ -43,7 +43,8 @@ def freeze(db: Db, task: Task, result: Json) -> Json:
 def draw(db: Db, task: Task, result: Json) -> Json:
     """A decision draws from the whole reserve, and a monitor from its newest batches. Either uses the rows up."""
     size, rows, newest_first = task.settings.holdouts.fresh, pool.usable(db, "reserve"), task.round.kind == "monitor"
-    if (failed := task.history.unfinished_draw(task.round.sequence)) and _may_take_over(task.round, failed):
+    failed = task.history.unfinished_draw(db, task.round.sequence, size)
+    if failed and _may_take_over(task.round, failed):
         pool.move(db, pool.holdout(db, "fresh", failed.sequence), "fresh", sequence=task.round.sequence)
         return {"outputs": pool.describe_holdout(db, "fresh", task.round.sequence) | {"taken_from": failed.id}}
     if len(rows) < size:

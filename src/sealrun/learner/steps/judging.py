@@ -11,6 +11,7 @@ from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 from sealrun.learner.strategies import pick_hard, sample
 from sealrun.plans.recipe import ModelSettings
+from sealrun.runs.interfaces import Diverged
 from sealrun.scoring.statistics import mean_interval
 from sealrun.storage import Json, hash_value
 
@@ -96,7 +97,10 @@ def evaluate_dev(task: Task) -> Json:
     examiner, candidate = _Examiner(task), task.step.arguments["candidate"]
     if "diverged" in task.round.outputs(f"train-{candidate}"):
         return {"outcome": "not_needed"}
-    return examiner.receipt(candidate, examiner.holdouts(candidate, "dev"))
+    try:
+        return examiner.receipt(candidate, examiner.holdouts(candidate, "dev"))
+    except Diverged as error:
+        return examiner.receipt(candidate, {"diverged": str(error)})
 
 
 def evaluate_candidate(task: Task) -> Json:
