@@ -8,7 +8,7 @@ output_dir: runs/grpo
 rewards: [exact]
 lora: {r: 16, alpha: 32}
 training:
-  max_steps: 25
+  max_steps: 70
   global_batch_size: 96
   num_generations: 8
   max_completion_length: 8

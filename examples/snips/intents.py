@@ -6,7 +6,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 if __name__ == "__main__":
-    for split in ("train", "test"):
+    for split in ("train", "dev"):
         with (HERE / f"data/{split}.jsonl").open("rb") as rows, (HERE / f"intents-{split}.jsonl").open("w") as out:
             for line in rows:
                 request, answer = json.loads(line)["messages"][-2:]

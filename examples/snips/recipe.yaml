@@ -1,4 +1,4 @@
-# Tool calling on SNIPS. Put train.jsonl, test.jsonl and tools.json in data/: docs/training.md gives their form.
+# Tool calling on SNIPS. Put train.jsonl, dev.jsonl, test.jsonl and tools.json in data/: docs/training.md gives their form.
 schema_version: 1
 method: sft
 model:

@@ -23,7 +23,7 @@ NAMES = ("search_creative_work", "search_screening_event")
 def snips(tmp_path):
     made = shutil.ignore_patterns("runs", "data", "intents-*")
     folder = shutil.copytree(EXAMPLES / "snips", tmp_path / "snips", ignore=made)
-    for split in ("train", "test"):
+    for split in ("train", "dev"):
         write_rows(folder / f"data/{split}.jsonl", [call(f"{split} {n}", NAMES[n % 2]) for n in range(801)])
     tools = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in NAMES]
     (folder / "data/tools.json").write_text(json.dumps(tools))
@@ -34,7 +34,7 @@ def test_the_sft_and_grpo_recipes_plan(snips):
     runpy.run_path(str(snips / "intents.py"), run_name="__main__")
     local = {"model": str(shared_tiny_model())}
     plans = [sealrun.plan(snips / f"{name}.yaml", overrides=local) for name in ("recipe", "warm-up", "grpo")]
-    assert [(plan["rows"], plan["total_updates"]) for plan in plans] == [(801, 150), (801, 6), (801, 25)]
+    assert [(plan["rows"], plan["total_updates"]) for plan in plans] == [(801, 150), (801, 6), (801, 70)]
 
 
 def test_the_learner_takes_its_rows_in_and_opens_its_baseline(snips, tmp_path, monkeypatch):

@@ -116,7 +116,7 @@ def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: flo
         else:
             counts = pool.counts(db, history.seen_batch, settings.trigger.origins)
             failed = history.unfinished_draw(db, len(history.rounds) + 1, settings.holdouts.fresh)
-            decision = decide(settings, history, counts, now(db), failed and _kind_if_repeated(db, failed, hashes))
+            decision = decide(settings, history, counts, now(db), _kind_if_repeated(db, failed, hashes))
             round = None if decision.kind == "no_op" else _open_round(db, decision, settings, history, hashes)
         record = {"kind": decision.kind, "round": decision.number, "reason": decision.reason}
         record |= {"sequence": round and round.sequence, "snapshot": hashes, "pointer_version": history.version}
@@ -139,10 +139,11 @@ def _read_learner(path: Path, overrides: Overrides | None) -> Snapshot:
     return snapshot
 
 
-def _kind_if_repeated(db: Db, failed: Round, hashes: dict[str, str]) -> str | None:
+def _kind_if_repeated(db: Db, failed: Round | None, hashes: dict[str, str]) -> str | None:
     """With more rows or another recipe, a fresh attempt would come to another candidate."""
-    same = (failed.through_batch, failed.snapshot["recipe"]) == (pool.last_batch(db), hashes["recipe"])
-    return failed.kind if same else None
+    if failed and (failed.through_batch, failed.snapshot["recipe"]) == (pool.last_batch(db), hashes["recipe"]):
+        return failed.kind
+    return None
 
 
 def _open_round(db: Db, decision: Decision, settings: Settings, history: History, hashes: dict[str, str]) -> Round:
