@@ -22,6 +22,7 @@ _FORKS.set_forkserver_preload(["benchmarks.contenders"])
 
 def measure(*, cuda: bool = False, only: list[str] | None = None) -> Iterator[Figure]:
     trials: dict[str, Json] = {}
+    rates: list[float] = []
     for workload in only or TARGETS:
         with tempfile.TemporaryDirectory() as folder:
             if workload == "greedy":
@@ -31,12 +32,13 @@ def measure(*, cuda: bool = False, only: list[str] | None = None) -> Iterator[Fi
             if like not in trials:
                 with _process(write_recipe(Path(folder), like, cuda=cuda), "their_micro_batches") as turn:
                     trials[like] = turn()["by_size"]
-            yield from _updates(workload, write_recipe(Path(folder), workload, cuda=cuda), trials[like])
+            yield from _updates(workload, write_recipe(Path(folder), workload, cuda=cuda), trials[like], rates)
 
 
-def _updates(workload: str, recipe: Path, trials: Json) -> Iterator[Figure]:
+def _updates(workload: str, recipe: Path, trials: Json, rates: list[float]) -> Iterator[Figure]:
     size = min(trials, key=trials.__getitem__)
     ours, products, theirs = _in_turns(recipe, ["our_updates"], ["matrix_rate"], ["their_updates", size])
+    rates += [turn["rate"] for turn in products]
     tried = ", ".join(f"{tried}: {seconds:.1f} s" for tried, seconds in trials.items())
     yield Figure(f"{workload}, TRL's best micro-batch", float(size), "rows", note=f"[{tried}]")
     yield from _ratios(workload, ours, theirs)
@@ -45,8 +47,8 @@ def _updates(workload: str, recipe: Path, trials: Json) -> Iterator[Figure]:
         yield Figure(f"{workload}, our completions", lengths[0], "tokens", note=f"[TRL's: {lengths[1]:.1f}]")
         return
     yield Figure(f"{workload}, first loss, relative difference", abs(ours[0]["loss"] / theirs[0]["loss"] - 1))
-    # A shared machine's rate drifts, and a slow moment would flatter the share. So it is of the best of all turns.
-    least, *_, best = sorted(turn["rate"] for turn in products)
+    # A shared machine's rate drifts, and a slow moment would flatter the share. So it is of the best turn so far.
+    least, *_, best = sorted(rates)
     share = median(turn["operations"] / turn["seconds"] for turn in ours[1:]) / best
     note = f"[of {best / 1e9:,.0f} GFLOP/s; the slowest turn had {least / 1e9:,.0f}]"
     yield Figure(f"{workload}, share of the matrix rate", 100 * share, "%", "80", note)

@@ -9,7 +9,7 @@ data: {tools: data/tools.json}
 output_dir: runs/snips
 lora: {r: 16, alpha: 32}
 training:
-  max_steps: 150
+  max_steps: 260
   global_batch_size: 16
   learning_rate: 2e-3
   warmup_steps: 5

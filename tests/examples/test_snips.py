@@ -34,7 +34,7 @@ def test_the_sft_and_grpo_recipes_plan(snips):
     runpy.run_path(str(snips / "intents.py"), run_name="__main__")
     local = {"model": str(shared_tiny_model())}
     plans = [sealrun.plan(snips / f"{name}.yaml", overrides=local) for name in ("recipe", "warm-up", "grpo")]
-    assert [(plan["rows"], plan["total_updates"]) for plan in plans] == [(801, 150), (801, 6), (801, 70)]
+    assert [(plan["rows"], plan["total_updates"]) for plan in plans] == [(801, 260), (801, 6), (801, 70)]
 
 
 def test_the_learner_takes_its_rows_in_and_opens_its_baseline(snips, tmp_path, monkeypatch):
