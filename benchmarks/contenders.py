@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import COMPLETION_TOKENS, GENERATIONS, GREEDY_ROWS, ROWS_PER_UPDATE, likeness
-from sealrun.models.generation import generate
+from sealrun.compute.generation import generate
+from sealrun.compute.network import Network
+from sealrun.compute.tree import Tree
 from sealrun.models.loading import choose_device, load_model
-from sealrun.models.network import Network
-from sealrun.models.rendering import plan_renderer
-from sealrun.models.sequences import Sequence
-from sealrun.models.tree import Tree
 from sealrun.operations import planning
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.runs.interfaces import say_nothing
 from sealrun.storage import Json
+from sealrun.tokens.rendering import plan_renderer
+from sealrun.tokens.sequences import Sequence
 from sealrun.training.machine import deterministic, keep_freed_memory
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers

@@ -16,7 +16,7 @@ from support.tiny import save_tiny_model
 from transformers import AutoModelForCausalLM
 
 import sealrun
-from sealrun.models.generation import Completion
+from sealrun.compute.generation import Completion
 from sealrun.operations import planning, training
 from sealrun.plans import engines, environment
 

@@ -12,7 +12,7 @@ import trl
 from support.recipes import training_lines, write_recipe
 from support.tiny import shared_tiny_model
 
-from sealrun.models.generation import Completion
+from sealrun.compute.generation import Completion
 from sealrun.models.loading import choose_device
 from sealrun.operations import planning, training
 from sealrun.plans.inputs import locate, row_at

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sealrun.models.lora import add_adapter
-from sealrun.models.sequences import Sequence
 from sealrun.plans.recipe import LoraSettings
+from sealrun.tokens.sequences import Sequence
 from support.tiny import VOCABULARY
 
 

@@ -9,7 +9,7 @@ from support.recipes import grpo_recipe, write_recipe
 from support.tiny import save_tiny_model, tiny_model
 
 import sealrun
-from sealrun.models.network import Network
+from sealrun.compute.network import Network
 from sealrun.operations import planning, training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")

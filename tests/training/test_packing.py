@@ -6,8 +6,8 @@ import torch
 from support.pretraining import mean_loss
 from support.tiny import FAMILIES, VOCABULARY, tiny_model
 
+from sealrun.compute.windows import WindowNetwork
 from sealrun.models.loading import recompute_activations
-from sealrun.models.windows import WindowNetwork
 from sealrun.training.packing import Pack
 
 WINDOWS = torch.randint(VOCABULARY, (6, 101), generator=torch.Generator().manual_seed(0))
@@ -59,7 +59,7 @@ def test_the_size_of_a_pass_changes_no_gradient(options, expected):
 
 
 def test_logits_in_chunks_stay_with_their_workers(monkeypatch):
-    monkeypatch.setattr("sealrun.models.head._LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr("sealrun.compute.head._LOGITS_PER_CHUNK", 1)
     assert packed_and_separate("llama")[0] < 1e-5
 
 

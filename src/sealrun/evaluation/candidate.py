@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
+from sealrun.compute.generation import generate
+from sealrun.compute.network import Network
 from sealrun.data.dataset import Dataset
 from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError
 from sealrun.evaluation.scoring import score_rows
-from sealrun.models.generation import generate
 from sealrun.models.loading import choose_device, context_length, load_config, load_model
-from sealrun.models.network import Network
-from sealrun.models.rendering import Renderer
 from sealrun.plans.pins import ModelPin
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
+from sealrun.tokens.rendering import Renderer
 
 _ROWS_AT_ONCE = 128
 _UNMEASURED = {

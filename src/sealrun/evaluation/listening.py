@@ -7,10 +7,10 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.utils import logging
 
+from sealrun.compute.tree import Tree
 from sealrun.data.audio import Sound
 from sealrun.errors import InputError
 from sealrun.models.loading import choose_device
-from sealrun.models.tree import Tree
 from sealrun.plans.pins import Pin
 
 

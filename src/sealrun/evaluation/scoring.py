@@ -1,11 +1,11 @@
 """Generates a completion for each row, greedily, and scores it."""
 
+from sealrun.compute.generation import generate
+from sealrun.compute.network import Network
 from sealrun.data.rows import Row
-from sealrun.models.generation import generate
-from sealrun.models.network import Network
-from sealrun.models.rendering import Renderer
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
+from sealrun.tokens.rendering import Renderer
 
 
 def score_rows(

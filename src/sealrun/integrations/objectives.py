@@ -5,11 +5,11 @@ from typing import Any
 
 from peft.tuners.lora import Linear
 
+from sealrun.compute.generation import Completion
 from sealrun.integrations.restoring import require_restored
 from sealrun.integrations.trainers import IGNORED, Planned, PlannedGrpo, PlannedSft
-from sealrun.models.generation import Completion
-from sealrun.models.sequences import Sequence
 from sealrun.storage import Json
+from sealrun.tokens.sequences import Sequence
 from sealrun.training.groups import parameter_groups
 from sealrun.training.objectives.base import Setting
 from sealrun.training.objectives.chat import ChatObjective

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
 
-from sealrun.models.generation import Completion
+from sealrun.compute.generation import Completion
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
 from sealrun.training.objectives.chat import ChatObjective

@@ -1,1 +1,1 @@
-"""Loading, rendering, prefix trees, generation and export."""
+"""The one way to load a model, its adapters, speech models and export."""

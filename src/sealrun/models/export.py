@@ -15,10 +15,10 @@ from sealrun.models.card import model_card
 from sealrun.models.fingerprint import check_reloaded, fingerprint
 from sealrun.models.loading import choose_device, load_model
 from sealrun.models.lora import merge_adapter
-from sealrun.models.rendering import Renderer
 from sealrun.plans.pins import ORIGIN_FILE, ModelPin
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json, hash_file, read_json, write_json, write_text
+from sealrun.tokens.rendering import Renderer
 
 FORMAT = 1
 

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from sealrun.errors import InputError
+from sealrun.errors import InputError, near_miss
 from sealrun.models.lora import merge_adapter
 from sealrun.plans.pins import TOKENIZER_FILES, ModelPin
 from sealrun.storage import derive_seed
@@ -30,6 +30,18 @@ def load_config(pin: ModelPin) -> Any:
         raise
     except Exception as error:  # the validation of configurations has error classes of its own
         raise _unusable(pin, error) from error
+
+
+def refuse_unknown_keys(model: ModelPin) -> None:
+    """transformers keeps a misspelt key, and builds the default size: for a Llama, seven billion parameters."""
+    if model.config is None:
+        return
+    kept, usual = vars(load_config(model)), AutoConfig.for_model(model.config["model_type"])
+    for key in model.config:
+        # Many architectures read head_dim without declaring it.
+        if key in kept and key != "head_dim" and not hasattr(usual, key):
+            hint = near_miss(key, usual.to_dict())
+            raise InputError(f"model.config: {usual.model_type} has no key {key}. {hint}\nCorrect it, or remove it.")
 
 
 def context_length(config: Any) -> int | None:

@@ -1,13 +1,15 @@
 """What a pretraining recipe would train on. It leaves the tokens in the cache for `train`."""
 
-from sealrun.models.corpus import Corpus
+from sealrun.models.loading import refuse_unknown_keys
 from sealrun.plans.inputs import planned_inputs, row_at
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
+from sealrun.tokens.corpus import Corpus
 
 
 def inspect_corpus(plan: Plan, examples: int) -> Json:
     """The examples are the first windows that each stage shows."""
+    refuse_unknown_keys(plan.model)
     corpus = Corpus(plan, planned_inputs(plan))
     shown = []
     for number, (stage, stream) in enumerate(zip(plan.stages, corpus.stages, strict=True)):

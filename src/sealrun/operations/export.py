@@ -45,7 +45,7 @@ def export_model(
     pin = pin_saved(model)
 
     from sealrun.models.export import write_untrained
-    from sealrun.models.rendering import load_renderer
+    from sealrun.tokens.rendering import load_renderer
 
     renderer = load_renderer(pin, template_kwargs=template_kwargs, plain_text=plain_text, uses_tools=uses_tools)
     with staged(out) as partial:

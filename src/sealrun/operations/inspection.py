@@ -5,20 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
+from sealrun.compute.tree import Tree
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.models.loading import context_length, load_config
-from sealrun.models.rendering import Renderer, plan_renderer
-from sealrun.models.sequences import Sequence
-from sealrun.models.token_cache import TokenizedRows, overlong_remedy, prompted, tokenized
-from sealrun.models.tree import Tree
 from sealrun.operations import planning
 from sealrun.operations.corpus_inspection import inspect_corpus
 from sealrun.plans.documents import Overrides
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
+from sealrun.tokens.cache import TokenizedRows, overlong_remedy, prompted, tokenized
+from sealrun.tokens.rendering import Renderer, plan_renderer
+from sealrun.tokens.sequences import Sequence
 
 _SAMPLED_UPDATES = 20
 _BINS = 10

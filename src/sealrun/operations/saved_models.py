@@ -65,7 +65,7 @@ def open_candidate(pin: ModelPin, settings: Prompting, *, uses_tools: bool, use_
         raise InputError(f"{pin.weights.name} is a speech model, and writes no text. Use `sealrun speak`.")
 
     from sealrun.evaluation.candidate import Candidate
-    from sealrun.models.rendering import load_renderer
+    from sealrun.tokens.rendering import load_renderer
 
     template_kwargs = settings.chat_template_kwargs.model_dump(exclude_none=True)
     plain_text = settings.data.plain_text

@@ -131,6 +131,8 @@ class TemplateSettings(Section):
 
 class RuntimeSettings(Section):
     engine: Literal["sealrun", "trl"] = "sealrun"
+    compile: bool | Literal["auto"] = "auto"
+    deterministic: bool = True
     max_tokens_per_pass: Count | None = None
     max_examples_per_pass: Count | None = None
     max_invocation_seconds: Positive | None = None

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sealrun.models.token_stream import TokenStream
-from sealrun.models.windows import WindowNetwork
+from sealrun.compute.windows import WindowNetwork
+from sealrun.tokens.stream import TokenStream
 
 
 class Pack:

@@ -4,7 +4,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from sealrun.models.network import Network
+from sealrun.compute.network import Network
 from sealrun.training.workers import Workers
 
 

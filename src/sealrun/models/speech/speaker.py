@@ -8,13 +8,13 @@ from sealrun.data.audio import Sound
 from sealrun.data.speech import Prompt, Utterance
 from sealrun.errors import InputError
 from sealrun.models.loading import choose_device, context_length, load_model
-from sealrun.models.rendering import load_tokenizer
 from sealrun.models.speech.codecs import Coder
 from sealrun.models.speech.prompts import Prompter
 from sealrun.models.speech.saving import saved_talker
 from sealrun.models.speech.voice import Voice
 from sealrun.plans.codecs import SavedSpeech
 from sealrun.plans.pins import ModelPin
+from sealrun.tokens.rendering import load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from sealrun.data.rows import Row
 from sealrun.errors import SealrunError
 from sealrun.evaluation.scoring import score_rows
 from sealrun.models.loading import context_length, load_config
-from sealrun.models.rendering import plan_renderer
-from sealrun.models.token_cache import TokenizedRows
 from sealrun.plans.inputs import planned_scorer
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
+from sealrun.tokens.cache import TokenizedRows
+from sealrun.tokens.rendering import plan_renderer
 from sealrun.training.objectives.base import Setting
 from sealrun.training.objectives.language import LanguageObjective
 

@@ -6,14 +6,14 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from sealrun.compute.generation import Completion, generate
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
 from sealrun.errors import SealrunError
-from sealrun.models.generation import Completion, generate
-from sealrun.models.sequences import Sequence
-from sealrun.models.token_cache import TokenizedRows, prompted
 from sealrun.runs.interfaces import Diverged, NotBegun
 from sealrun.storage import Json, derive_seed
+from sealrun.tokens.cache import TokenizedRows, prompted
+from sealrun.tokens.sequences import Sequence
 from sealrun.training.objectives.base import Outcome, Setting
 from sealrun.training.objectives.chat import ChatObjective
 from sealrun.training.objectives.rewards import Rewards, advantages

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sealrun.compute.network import Network
 from sealrun.errors import InputError
 from sealrun.models.export import save_model
 from sealrun.models.loading import context_length, load_config, load_model, recompute_activations
 from sealrun.models.lora import add_adapter
-from sealrun.models.network import Network
-from sealrun.models.sequences import Sequence
+from sealrun.tokens.sequences import Sequence
 from sealrun.training.objectives.base import Objective
 from sealrun.training.shards import whole
 

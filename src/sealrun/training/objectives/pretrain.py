@@ -5,10 +5,11 @@ import math
 import numpy as np
 import torch
 
-from sealrun.models.corpus import Corpus
-from sealrun.models.token_stream import TokenStream
-from sealrun.models.windows import WindowNetwork
+from sealrun.compute.windows import WindowNetwork
+from sealrun.models.loading import refuse_unknown_keys
 from sealrun.storage import Json
+from sealrun.tokens.corpus import Corpus
+from sealrun.tokens.stream import TokenStream
 from sealrun.training.gossip import Gossip
 from sealrun.training.objectives.base import Outcome, Setting
 from sealrun.training.objectives.language import LanguageObjective
@@ -24,6 +25,7 @@ class Pretrain(LanguageObjective):
         super().__init__(setting)
         decentralized = self.recipe.decentralized
         held = decentralized.models_per_rank(self.workers.size) if decentralized else 0
+        refuse_unknown_keys(self.plan.model)
         self.max_length()  # refuses windows that are longer than the model's context
         self.corpus = Corpus(self.plan, self.inputs)
         self.tokenizer, self.stop_ids = self.corpus.tokenizer, [self.corpus.tokenizer.eos_token_id]

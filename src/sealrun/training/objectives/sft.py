@@ -4,8 +4,8 @@ import math
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
-from sealrun.models.token_cache import TokenizedRows, prompted, tokenized
 from sealrun.storage import Json
+from sealrun.tokens.cache import TokenizedRows, prompted, tokenized
 from sealrun.training.objectives.base import Outcome
 from sealrun.training.objectives.chat import ChatObjective
 

@@ -11,7 +11,6 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.speech import Clip, Utterance
 from sealrun.errors import InputError
 from sealrun.models.loading import recompute_activations
-from sealrun.models.rendering import load_tokenizer
 from sealrun.models.speech.codecs import Coder
 from sealrun.models.speech.prompts import Prompter, cut_passes
 from sealrun.models.speech.saving import fresh_talker, save_speech_model, saved_talker
@@ -20,6 +19,7 @@ from sealrun.plans.codecs import planned_codec, saved_speech
 from sealrun.plans.inputs import row_at
 from sealrun.plans.speech import SpeechSettings
 from sealrun.storage import Json
+from sealrun.tokens.rendering import load_tokenizer
 from sealrun.training.objectives.base import Outcome, Setting
 from sealrun.training.objectives.language import LanguageObjective
 

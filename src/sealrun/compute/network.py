@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sealrun.models.attention import IMPLEMENTATION, KeysAndValues, Layout, TreeLayout, Unsupported, layer_windows
-from sealrun.models.head import Head
+from sealrun.compute.attention import IMPLEMENTATION, KeysAndValues, Layout, TreeLayout, Unsupported, layer_windows
+from sealrun.compute.head import Head
+from sealrun.compute.passes import Pass, Trunk, cut_passes, cut_with_trunks
+from sealrun.compute.tree import Tree
 from sealrun.models.lora import fuse_adapters
-from sealrun.models.passes import Pass, Trunk, cut_passes, cut_with_trunks
-from sealrun.models.sequences import Sequence
-from sealrun.models.tree import Tree
+from sealrun.tokens.sequences import Sequence
 
 Loss = Callable[[Pass, Tensor], Tensor]
 """Takes the indexes of some sequences and the log-probabilities of their targets in a row, and gives their loss."""

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sealrun.models.head import target_logprobs
-from sealrun.models.network import Network
+from sealrun.compute.head import target_logprobs
+from sealrun.compute.network import Network
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from sealrun.data.dataset import open_dataset
 from sealrun.data.settings import DataSettings
 from sealrun.data.text import TEXT
 from sealrun.errors import InputError
-from sealrun.models.token_stream import TokenStream
+from sealrun.tokens.stream import TokenStream
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_tokens_are_made_once_and_their_identity_follows_text_and_tokenizer(tmp_
         stream_of(tmp_path / "a.jsonl", ["one", "two"], tiny_tokenizer(eos_token="<|endoftext|>")),
     ]
     assert len({stream.sha256 for stream in [first, *others]}) == 3
-    monkeypatch.setattr("sealrun.models.token_stream.pieces", lambda rows: pytest.fail("tokenised again"))
+    monkeypatch.setattr("sealrun.tokens.stream.pieces", lambda rows: pytest.fail("tokenised again"))
     assert stream_of(tmp_path / "moved.jsonl", ["one", "two"], length=3).sha256 == first.sha256
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from support.tiny import VOCABULARY, tiny_model
 
-from sealrun.models.generation import generate
+from sealrun.compute.generation import generate
+from sealrun.compute.network import Network
 from sealrun.models.lora import add_adapter
-from sealrun.models.network import Network
 from sealrun.plans.recipe import LoraSettings
 
 STOP_IDS = list(range(0, VOCABULARY, 12))
@@ -29,7 +29,7 @@ def reference(model, prompt, stop_ids, length):
 @pytest.mark.parametrize("shared", [0, 12])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2", "lfm2"])
 def test_greedy_output_equals_that_of_transformers(family, shared, monkeypatch):
-    monkeypatch.setattr("sealrun.models.decoding._GROWTH", 2)
+    monkeypatch.setattr("sealrun.compute.decoding._GROWTH", 2)
     model = tiny_model(family, initializer_range=0.3, tie_word_embeddings=False)
     expected = [reference(model, prompt, STOP_IDS, 14) for prompt in prompts(shared)]
     found = generate(Network(model), prompts(shared), STOP_IDS, 14)
@@ -79,7 +79,7 @@ def test_one_long_prompt_does_not_make_the_cache_of_every_row_long():
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_prepacked_weights_follow_the_adapter_and_leave_the_model_as_it_was(family, monkeypatch):
-    monkeypatch.setattr("sealrun.models.prepacking._LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("sealrun.compute.prepacking._LEAST_ELEMENTS", 1)
     model = tiny_model(family, initializer_range=0.3, tie_word_embeddings=False, attention_bias=True)
     model = add_adapter(model, LoraSettings(), 0)
     network, answers = Network(model), []

@@ -11,10 +11,10 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.problems import SHOWN_PROBLEMS, Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
-from sealrun.models.rendering import Renderer
-from sealrun.models.sequences import Sequence
 from sealrun.plans.cache import cached
 from sealrun.storage import Json
+from sealrun.tokens.rendering import Renderer
+from sealrun.tokens.sequences import Sequence
 
 _ARRAYS = {"tokens": np.int32, "ends": np.int64, "lengths": np.int64}
 """A row in `tokens` is, for each sequence: its two lengths, its ids, its trained indexes."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from sealrun.models.sequences import Sequence
-from sealrun.models.tree import common_length
+from sealrun.compute.tree import common_length
+from sealrun.tokens.sequences import Sequence
 
 _SHORTEST_TRUNK = 16
 """A shorter prefix is cheaper to compute again in each pass than in a pass of its own."""

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sealrun.models.passes import Trunk, cut_passes, cut_with_trunks
-from sealrun.models.sequences import Sequence
-from sealrun.models.tree import Tree
+from sealrun.compute.passes import Trunk, cut_passes, cut_with_trunks
+from sealrun.compute.tree import Tree
+from sealrun.tokens.sequences import Sequence
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 pieces = st.lists(st.sampled_from([[0], [1], [2] * 9, [3] * 20]), min_size=1, max_size=6)

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sealrun.errors import InputError
-from sealrun.models.rendering import Renderer
 from sealrun.scoring.calls import parse_calls
+from sealrun.tokens.rendering import Renderer
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 IGNORE_TOOLS = ["smollm2", "llama3", "gemma", "gemma3"]

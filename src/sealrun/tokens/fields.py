@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from sealrun.models.templates import MARK, PROBE_TOOL, TemplateRefusal
 from sealrun.storage import Json
+from sealrun.tokens.templates import MARK, PROBE_TOOL, TemplateRefusal
 
 _THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 _STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "weight"}

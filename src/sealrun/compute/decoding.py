@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sealrun.models.attention import TreeLayout
-from sealrun.models.tree import common_length
+from sealrun.compute.attention import TreeLayout
+from sealrun.compute.tree import common_length
 
 _GROWTH = 128
 

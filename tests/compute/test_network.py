@@ -5,13 +5,13 @@ import torch
 from support.gradients import assert_same, branching, one_row_at_a_time, through, with_adapter
 from support.tiny import tiny_model
 
+from sealrun.compute.head import Head
+from sealrun.compute.network import Network
 from sealrun.errors import InputError
-from sealrun.models.head import Head
 from sealrun.models.loading import recompute_activations
 from sealrun.models.lora import add_adapter
-from sealrun.models.network import Network
-from sealrun.models.sequences import Sequence
 from sealrun.plans.recipe import LoraSettings
+from sealrun.tokens.sequences import Sequence
 
 TREE_FAMILIES = ["llama", "qwen3", "gemma3_text", "gpt2", "mistral", "granite"]
 
@@ -37,7 +37,7 @@ def test_gradient_checkpointing_keeps_the_gradient_of_trunks(lora):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_logits_in_chunks_give_the_same_gradient(lora, monkeypatch):
-    monkeypatch.setattr("sealrun.models.head._LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr("sealrun.compute.head._LOGITS_PER_CHUNK", 1)
     model = with_adapter(tiny_model()) if lora else tiny_model()
     expected = one_row_at_a_time(copy.deepcopy(model), branching())
     assert_same(through(Network(model, max_tokens=4096), branching()), expected)
@@ -108,6 +108,6 @@ def test_the_copies_of_a_long_rows_keys_are_linear_in_its_length(monkeypatch):
     seen, attend = [], torch.nn.functional.scaled_dot_product_attention
     counting = lambda q, k, *rest, **options: seen.append(k.shape[2]) or attend(q, k, *rest, **options)  # noqa: E731
     network = Network(tiny_model(num_hidden_layers=1, max_position_embeddings=4096))
-    monkeypatch.setattr("sealrun.models.attention.scaled_dot_product_attention", counting)
+    monkeypatch.setattr("sealrun.compute.attention.scaled_dot_product_attention", counting)
     network.score([Sequence([5] * 20 + [n] * 3000, [3019]) for n in (6, 7)])
     assert 6000 < sum(seen) < 6 * 6000

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from sealrun.models.tree import Tree
+from sealrun.compute.tree import Tree
 
 IMPLEMENTATION = "sealrun"
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sealrun.models.attention import TreeLayout
-from sealrun.models.decoding import Decoding
+from sealrun.compute.attention import TreeLayout
+from sealrun.compute.decoding import Decoding
+from sealrun.compute.network import Network
+from sealrun.compute.prepacking import prepacked
+from sealrun.compute.tree import Tree, common_length
 from sealrun.models.loading import context_length
-from sealrun.models.network import Network
-from sealrun.models.prepacking import prepacked
-from sealrun.models.tree import Tree, common_length
 from sealrun.runs.interfaces import Diverged
 
 _ROWS_PER_BATCH, _STEPS_WORTH_PACKING = 64, 24

@@ -9,13 +9,13 @@ from typing import Any
 
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
-from sealrun.models.fields import FieldCheck
-from sealrun.models.sequences import Sequence
-from sealrun.models.templates import MARK, TemplateRefusal, adapt, find_endings, render
 from sealrun.plans.inputs import Inputs
 from sealrun.plans.pins import TOKENIZER_FILES, ModelPin, Pin
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json, hash_value, read_json
+from sealrun.tokens.fields import FieldCheck
+from sealrun.tokens.sequences import Sequence
+from sealrun.tokens.templates import MARK, TemplateRefusal, adapt, find_endings, render
 
 
 class Renderer:

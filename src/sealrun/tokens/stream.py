@@ -10,9 +10,9 @@ import numpy as np
 from sealrun.data.dataset import Dataset
 from sealrun.data.text import Passage, pieces
 from sealrun.errors import InputError
-from sealrun.models.rendering import tokenizer_rules
 from sealrun.plans.cache import cached
 from sealrun.storage import Json
+from sealrun.tokens.rendering import tokenizer_rules
 
 
 class TokenStream:

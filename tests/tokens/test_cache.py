@@ -9,9 +9,9 @@ from sealrun.data.dataset import open_dataset
 from sealrun.data.settings import DataSettings
 from sealrun.data.shapes import TARGETS
 from sealrun.errors import InputError
-from sealrun.models.rendering import Renderer
-from sealrun.models.sequences import Sequence
-from sealrun.models.token_cache import prompted, tokenized
+from sealrun.tokens.cache import prompted, tokenized
+from sealrun.tokens.rendering import Renderer
+from sealrun.tokens.sequences import Sequence
 
 
 class Counting(Renderer):

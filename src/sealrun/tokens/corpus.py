@@ -1,20 +1,15 @@
 """The tokens of a pretraining plan, for `train` and `inspect`. No weights are loaded."""
 
-from transformers import AutoConfig
-
-from sealrun.errors import InputError, near_miss
-from sealrun.models.loading import load_config
-from sealrun.models.rendering import load_tokenizer
-from sealrun.models.token_stream import TokenStream
+from sealrun.errors import InputError
 from sealrun.plans.inputs import Inputs
-from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
+from sealrun.tokens.rendering import load_tokenizer
+from sealrun.tokens.stream import TokenStream
 
 
 class Corpus:
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        _refuse_unknown_keys(plan.model)
         self.plan, self.tokenizer = plan, load_tokenizer(plan.model)
         length = plan.details["tokens_per_row"]
         self.stages = [TokenStream(rows, self.tokenizer, length) for rows in inputs.stages]
@@ -46,15 +41,3 @@ class Corpus:
             f"{part['stage']} has {part['tokens']:,} tokens, and the run makes {part['epochs']:.3g} epochs of them."
             for part in self.describe()
         ]
-
-
-def _refuse_unknown_keys(model: ModelPin) -> None:
-    """transformers keeps a misspelt key, and builds the default size: for a Llama, seven billion parameters."""
-    if model.config is None:
-        return
-    kept, usual = vars(load_config(model)), AutoConfig.for_model(model.config["model_type"])
-    for key in model.config:
-        # Many architectures read head_dim without declaring it.
-        if key in kept and key != "head_dim" and not hasattr(usual, key):
-            hint = near_miss(key, usual.to_dict())
-            raise InputError(f"model.config: {usual.model_type} has no key {key}. {hint}\nCorrect it, or remove it.")

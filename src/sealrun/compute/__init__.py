@@ -1,0 +1,1 @@
+"""All that is tuned, by device: trees, attention, LoRA products, the output head and generation."""
