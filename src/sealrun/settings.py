@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
+from sealrun.usercode import UserFunction
+
 
 class Section(BaseModel):
     """Strict and frozen: no unknown keys, no booleans or NaN for numbers, no coerced strings."""
@@ -41,8 +43,8 @@ def _folder_or_hub_name(value: str, info: ValidationInfo) -> str:
 
 
 def _code_beside_document(value: str, info: ValidationInfo) -> str:
-    file, separator, function = value.rpartition(".py:")
-    return f"{beside_document(file + '.py', info)}:{function}" if separator else value
+    function = UserFunction.parse(value)
+    return str(UserFunction(Path(beside_document(str(function.file), info)), function.name)) if function else value
 
 
 Text = Annotated[str, Field(min_length=1)]

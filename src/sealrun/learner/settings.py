@@ -14,6 +14,7 @@ from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import code_hash
 from sealrun.settings import CodeName, Count, LocalPath, Name, NonNegative, Positive, Section, Text
 from sealrun.storage import Json
+from sealrun.usercode import UserFunction
 
 MAX_CANDIDATES = 64
 SourceName = Literal["generator", "teacher"]
@@ -92,7 +93,7 @@ class Generator(Section):
     @field_validator("function")
     @classmethod
     def _is_in_a_file(cls, value: str) -> str:
-        if ".py:" not in value:
+        if UserFunction.parse(value) is None:
             raise ValueError("write it as file.py:function.")
         return value
 

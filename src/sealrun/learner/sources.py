@@ -1,8 +1,6 @@
 """Gets rows from the user's generator or from the teacher."""
 
-import inspect
 import itertools
-import runpy
 import sys
 from contextlib import redirect_stdout
 from copy import deepcopy
@@ -14,6 +12,7 @@ from sealrun.learner.curation import Arrival, Curator
 from sealrun.learner.settings import Snapshot
 from sealrun.learner.teacher import ask_teacher
 from sealrun.storage import Json, derive_seed
+from sealrun.usercode import UserFunction
 
 
 @dataclass(frozen=True)
@@ -36,21 +35,18 @@ def fetch_rows(snapshot: Snapshot, origin: str, count: int, batch: int) -> Fetch
         name = settings.generator.function
         snapshot.require_same_code(name)
         arguments = {"count": count, "batch": batch, "seed": seed, "tools": deepcopy(snapshot.tools)}
-        return Fetched(curator.parse(_generate(name, arguments), origin), name)
+        return Fetched(curator.parse(_generate(UserFunction.named(name), arguments), origin), name)
     raise InputError(f"The learner file has no {origin} section. Add one, or give a file of rows.")
 
 
-def _generate(name: str, arguments: Json) -> list[Any]:
-    file, _, function_name = name.rpartition(":")
+def _generate(generator: UserFunction, arguments: Json) -> list[Any]:
+    loaded = generator.load()
     try:
         with redirect_stdout(sys.stderr):
-            function = runpy.run_path(file)[function_name]
-            parameters = inspect.signature(function).parameters
-            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-            rows = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
+            rows = loaded.function(**loaded.accepted(arguments))
             # Copies, since a generator may yield one object again and again.
             return [deepcopy(row) for row in itertools.islice(rows, arguments["count"])]
     except (Exception, SystemExit) as error:
         raise SealrunError(
-            f"The generator {name} raised {type(error).__name__}: {error}\nCorrect it; it must yield or return rows."
+            f"The generator {generator} raised {generator.describe(error)}\nCorrect it; it must yield or return rows."
         ) from error

@@ -11,6 +11,7 @@ from sealrun.plans.pins import ModelPin, moved
 from sealrun.plans.recipe import Recipe
 from sealrun.settings import Count, Section
 from sealrun.storage import Json, hash_value, read_json, write_json
+from sealrun.usercode import UserFunction, bare_name
 
 FORMAT = 1
 
@@ -89,7 +90,7 @@ def define(
         return section.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
 
     def function(name: str) -> Json:
-        return {"function": name.rpartition(":")[2], "sha256": code[name]} if name in code else {"function": name}
+        return {"function": bare_name(name), "sha256": code[name]} if name in code else {"function": name}
 
     batch_keys = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
     definition = {
@@ -158,7 +159,7 @@ def follow(value: Any, then: Path, now: Path) -> Any:
         fixed = {"definition", "details", "origin", "config", "system", "notes"}
         return {follow(k, then, now): v if k in fixed else follow(v, then, now) for k, v in value.items()}
     if isinstance(value, str) and value.startswith("/"):
-        file, separator, function = value.partition(".py:")
-        path = moved(Path(file + ".py" if separator else value), then, now)
-        return f"{path}:{function}" if separator else str(path)
+        if function := UserFunction.parse(value):
+            return str(UserFunction(moved(function.file, then, now), function.name))
+        return str(moved(Path(value), then, now))
     return value

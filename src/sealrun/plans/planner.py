@@ -16,6 +16,7 @@ from sealrun.plans.plan import DataPin, Plan, StagePlan, define, read_plan
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import code_hash
 from sealrun.storage import Json, hash_value, timestamp
+from sealrun.usercode import UserFunction
 
 
 def make_plan(
@@ -135,7 +136,7 @@ def _keep_inputs_outside(
     if file := next((path for path in [folder, *folder.parents] if path.is_file()), None):
         raise InputError(f"output_dir cannot be {folder}, since {file} is a file. Name a folder for the run.")
     paths = [file for rows in inputs.all for file in rows.files]
-    paths += [pin.name for pin in model.pins if not pin.commit] + [name.rpartition(":")[0] for name in code]
+    paths += [pin.name for pin in model.pins if not pin.commit] + [str(UserFunction.named(name).file) for name in code]
     for held in map(Path, paths + ([str(path)] if path else [])):
         if held.resolve().is_relative_to(folder):
             raise InputError(f"output_dir {folder} holds the input {held}. Give the run a folder of its own.")

@@ -1,64 +1,29 @@
 """Users' scorers, named file.py:function, with the signature of TRL's reward functions."""
 
-import ast
 import asyncio
 import copy
 import functools
-import hashlib
 import inspect
 import math
 import os
 import reprlib
-import symtable
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import redirect_stdout, suppress
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from sealrun.data.rows import Row
-from sealrun.errors import InputError, SealrunError, near_miss
+from sealrun.errors import SealrunError
 from sealrun.scoring.scores import Score, Scorer, reference
 from sealrun.storage import Json
-
-
-def read_source(path: Path, function: str) -> bytes:
-    """The file's bytes, once they are seen to parse and to bind `function`. Nothing is executed."""
-    try:
-        source = path.read_bytes()
-        tree = ast.parse(source, str(path))
-        symbols = symtable.symtable(ast.unparse(tree), str(path), "exec").get_symbols()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path of the scorer.") from error
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{path} is not valid Python: {error}. Correct the file.") from error
-    bound = [symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()]
-    if function not in bound:
-        hint = near_miss(function, bound) if bound else "Define it there."
-        raise InputError(f'{path} defines no function "{function}". {hint}')
-    return source
+from sealrun.usercode import UserFunction
 
 
 class FunctionScorer(Scorer):
-    def __init__(self, path: Path, function: str) -> None:
-        source = read_source(path, function)
-        self.name, self.path = function, path
-        self.sha256 = hashlib.sha256(source).hexdigest()
-        # Compiled from the hashed bytes: an import could pick up a stale .pyc or a later edit.
-        module = ModuleType(f"sealrun_scorer_{self.sha256[:16]}")
-        module.__file__ = str(path)
-        sys.modules[module.__name__] = module
-        try:
-            with redirect_stdout(sys.stderr):
-                exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-        except (Exception, SystemExit) as error:
-            raise InputError(f"Loading the scorer raised {self._describe(error)}. Correct the file.") from error
-        if not callable(vars(module).get(function)):
-            raise InputError(f'{path}: "{function}" is not a function. Name a function at the top level of the file.')
-        self.function: Callable[..., Any] = vars(module)[function]
+    def __init__(self, source: UserFunction) -> None:
+        self.source, self.loaded = source, source.load()
+        self.name, self.sha256 = source.name, self.loaded.sha256
 
     def __call__(self, rows: list[Row], completions: list[str], completion_ids: list[list[int]]) -> list[Score]:
         if not rows:
@@ -68,7 +33,7 @@ class FunctionScorer(Scorer):
             values = self._call(arguments)
         except (Exception, SystemExit) as error:
             place, cause = self._find_failing_row(rows, arguments, error)
-            raise self._failure(place, f"raised {self._describe(cause)}") from cause
+            raise self._failure(place, f"raised {self.source.describe(cause)}") from cause
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(rows):
             problem = f"returned {reprlib.repr(values)}, not a list with one score for each of {len(rows)} completions"
@@ -76,12 +41,9 @@ class FunctionScorer(Scorer):
         return [self._score(row, value) for row, value in zip(rows, values, strict=True)]
 
     def _call(self, arguments: Json) -> Any:
-        parameters = inspect.signature(self.function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {key: value for key, value in arguments.items() if key in parameters}
         # Copies keep the function from changing rows that are still to be trained on; stdout belongs to --json.
         with redirect_stdout(sys.stderr):
-            values = self.function(**copy.deepcopy(arguments))
+            values = self.loaded.function(**copy.deepcopy(self.loaded.accepted(arguments)))
             return _awaited(values) if inspect.iscoroutine(values) else values
 
     def _find_failing_row(self, rows: list[Row], arguments: Json, error: BaseException) -> tuple[str, BaseException]:
@@ -103,16 +65,9 @@ class FunctionScorer(Scorer):
             pass
         raise self._failure(row.place, f"returned {reprlib.repr(value)}, which is neither a finite number nor None")
 
-    def _describe(self, error: BaseException) -> str:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)
-        ]
-        where = f" at {self.path}, line {lines[-1]}" if lines else ""
-        return f"{type(error).__name__}{where}: {error}"
-
     def _failure(self, place: str, problem: str) -> SealrunError:
         return SealrunError(
-            f"{place}: the scorer {self.path}:{self.name} {problem}.\n"
+            f"{place}: the scorer {self.source} {problem}.\n"
             "After a passing fault, run the same command again: a training run resumes. Otherwise correct the function "
             "or the row. For a training run, that makes another plan, which needs a new output_dir. "
             "A function may return None for a completion that it cannot score."

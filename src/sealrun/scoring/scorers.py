@@ -1,10 +1,8 @@
 """The built-in scorers, and the way from a name to a scorer."""
 
-import hashlib
 import json
 from abc import abstractmethod
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from sealrun.data.records import quoted
@@ -12,9 +10,10 @@ from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError, near_miss
 from sealrun.scoring.answers import final_number, without_thinking
 from sealrun.scoring.calls import as_calls, parse_calls, same_calls
-from sealrun.scoring.functions import FunctionScorer, read_source
+from sealrun.scoring.functions import FunctionScorer
 from sealrun.scoring.scores import Score, Scorer, reference
 from sealrun.storage import Json
+from sealrun.usercode import UserFunction
 
 __all__ = ["Score", "Scorer", "code_hash", "load_scorer"]
 
@@ -107,18 +106,15 @@ _BUILT_IN: dict[str, Scorer] = {scorer.name: scorer for scorer in (_Exact(), _Nu
 
 def load_scorer(name: str) -> Scorer:
     """A built-in scorer, or file.py:function, whose file is executed."""
-    return _BUILT_IN.get(name) or FunctionScorer(*_split(name))
+    return _BUILT_IN.get(name) or FunctionScorer(_users(name))
 
 
 def code_hash(name: str) -> str | None:
     """The `sha256` that the scorer will have. Checks the name without executing anything."""
-    return None if name in _BUILT_IN else hashlib.sha256(read_source(*_split(name))).hexdigest()
+    return None if name in _BUILT_IN else _users(name).hash()
 
 
-def _split(name: str) -> tuple[Path, str]:
-    file, separator, function = name.rpartition(".py:")
-    if not separator:
-        raise InputError(
-            f'There is no scorer "{name}". {near_miss(name, _BUILT_IN)} Name your own as file.py:function.'
-        )
-    return Path(f"{file}.py"), function
+def _users(name: str) -> UserFunction:
+    if function := UserFunction.parse(name):
+        return function
+    raise InputError(f'There is no scorer "{name}". {near_miss(name, _BUILT_IN)} Name your own as file.py:function.')

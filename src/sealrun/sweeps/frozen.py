@@ -18,6 +18,7 @@ from sealrun.runs.seals import InnerPath, entries
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_file, hash_value, read_json, staged, timestamp, write_json
 from sealrun.sweeps.definition import Cell, Protocol
+from sealrun.usercode import UserFunction
 
 FORMAT = 1
 FROZEN = "frozen"
@@ -160,14 +161,14 @@ def _files(folder: Path) -> list[str]:
 
 def _freeze_code(name: str, digest: str, folder: Path, root: Path) -> str:
     """Copies the file of a scorer or a reward, and returns the name that the function has there."""
-    file, _, function = name.rpartition(":")
-    inner = Path("code", digest[:12], Path(file).name)
+    function = UserFunction.named(name)
+    inner = Path("code", digest[:12], function.file.name)
     if not (copy := folder / inner).exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+        shutil.copyfile(function.file, copy)
         if hash_file(copy) != digest:
-            raise InputError(f"{file} changed while the sweep was being planned. Run the command again.")
-    return f"{root / FROZEN / inner}:{function}"
+            raise InputError(f"{function.file} changed while the sweep was being planned. Run the command again.")
+    return str(UserFunction(root / FROZEN / inner, function.name))
 
 
 def _remote_name(root: Path, plans: Sequence[Plan], environment: dict[str, str]) -> str:

@@ -16,6 +16,7 @@ from sealrun.storage import Json, hash_file, hash_value, timestamp
 from sealrun.sweeps.definition import Protocol, expand, read_sweep
 from sealrun.sweeps.frozen import Sweep, freeze, is_sweep, open_sweep
 from sealrun.sweeps.records import describe
+from sealrun.usercode import UserFunction
 
 _OPTIMIZER_KEYS = {
     "learning_rate",
@@ -83,7 +84,7 @@ def _drift(sweep: Sweep, recipes: list[Recipe]) -> Iterator[str]:
         yield "Sealrun has changed since this sweep was frozen. Its runs use the frozen copy."
     names = {reward.name for recipe in recipes for reward in recipe.weighted_rewards}
     names |= {recipe.evaluation.scorer for recipe in recipes if recipe.evaluation and recipe.evaluation.scorer}
-    for file in sorted({Path(name.rpartition(":")[0]) for name in names if ".py:" in name}):
+    for file in sorted({function.file for name in names if (function := UserFunction.parse(name))}):
         if file.is_file() and hash_file(file) not in sweep.manifest.files.values():
             yield f"{file} has changed since this sweep was frozen. Its runs use the frozen copy."
     plan = sweep.plan(sweep.cells[0])

@@ -14,6 +14,7 @@ from sealrun.plans.recipe import ModelSettings
 from sealrun.runs.interfaces import Diverged
 from sealrun.scoring.statistics import mean_interval
 from sealrun.storage import Json, hash_value
+from sealrun.usercode import bare_name
 
 _GUARDS = ("test", "sanity")
 
@@ -37,7 +38,7 @@ class _Examiner:
     def score(self, model: Round | str, part: str, records: dict[int, Json]) -> Json:
         snapshot, scorer = self.task.snapshot, self.task.snapshot.scorer_of(part)
         records = Curator(snapshot, part).still_fitting(records)
-        method = [snapshot.code.get(scorer), scorer.rpartition(":")[2], snapshot.tools, snapshot.max_new_tokens]
+        method = [snapshot.code.get(scorer), bare_name(scorer), snapshot.tools, snapshot.max_new_tokens]
         prompts = [snapshot.recipe.data.model_dump(include={"system", "plain_text"}), self._template()]
         key = hash_value([self._name(model), list(records.items()), [*method, *prompts]])
         if key not in self._earlier:
