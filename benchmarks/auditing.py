@@ -13,7 +13,7 @@ from benchmarks.figures import Figure
 from sealrun.operations.training import job_of
 from sealrun.plans.plan import Plan
 from sealrun.runs.driver import drive
-from sealrun.runs.interfaces import Update
+from sealrun.runs.interfaces import Choices, Update
 from sealrun.storage import Json
 from sealrun.sweeps.launches import new_launch
 from sealrun.sweeps.planning import prepare
@@ -25,7 +25,7 @@ class _Logger:
     """Logs, in one update, as many bytes as a long run does: the audit hashes them."""
 
     def __init__(self, plan: Plan) -> None:
-        self.choices: Json = {}
+        self.choices = Choices()
         self.execution: Json = {}
         self.metrics = {"eval_loss": 3 + int(plan.plan_id[:4], 16) / 2**16, "eval_rows": 2}
 

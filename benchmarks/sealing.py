@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from benchmarks.figures import Figure
 from sealrun.hosts.chain import chain_environment, chain_plan
 from sealrun.plans.cluster import CheckpointSettings
-from sealrun.runs.interfaces import Update
+from sealrun.runs.interfaces import Choices, Update
 from sealrun.runs.job import Job
 from sealrun.runs.session import Session
 from sealrun.runs.verify import verify_run
@@ -47,7 +47,7 @@ def sealed_write(state: dict[str, torch.Tensor], folder: Path) -> tuple[float, f
 
     with closing(Session(Job(chain_plan(2), folder, chain_environment(), CheckpointSettings()))) as session:
         session.open()
-        session.begin({}, {})
+        session.begin(Choices(), {})
         session.log(1, Update({"metrics.jsonl": [{"step": 1}]}))
         began = time.perf_counter()
         session.seal(save)

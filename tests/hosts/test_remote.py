@@ -24,6 +24,7 @@ from sealrun.hosts.remote import RemoteHost
 from sealrun.hosts.restoring import copy_newest
 from sealrun.hosts.stores import FolderStore
 from sealrun.runs.driver import drive
+from sealrun.runs.interfaces import Choices
 from sealrun.runs.status import run_status
 from sealrun.runs.verify import verify_run
 
@@ -70,6 +71,18 @@ def test_a_deleted_run_finishes_from_its_copy(run, remote):
     shutil.rmtree(run)
     finish_from(run, remote, 6)
     assert [len(events(run, kind)) for kind in ("started", "paused", "restored", "resumed")] == [1, 1, 1, 1]
+
+
+def test_a_restored_run_has_the_choices_of_its_checkpoint_and_the_latest_deadline(run, remote):
+    run_toy(run, remote=remote, pause_after=4, toy=Toy(Choices(path="tree")))
+    later = {"remote": remote, "max_wall_seconds": 5000.0, "allow_environment_change": True}
+    with pytest.raises(SealrunError):
+        run_toy(run, toy=Toy(Choices(path="plain"), hooks={5: raising(ValueError())}), **later)
+    shutil.copyfile(run / "run.json", remote / "run.json")
+    shutil.rmtree(run)
+    job, given = toy_job(run, remote=remote), []
+    result = drive(job, lambda choices, _: given.append(choices) or Toy(choices), host=RemoteHost(job))
+    assert given == [Choices(path="tree")] and result["deadline"]
 
 
 def test_a_finished_run_is_restored_whole_and_not_trained_again(run, remote):

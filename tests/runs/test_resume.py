@@ -26,7 +26,7 @@ from support.steppers import (
 from sealrun.errors import InputError, SealrunError
 from sealrun.runs import checkpoints
 from sealrun.runs.driver import drive
-from sealrun.runs.interfaces import Diverged
+from sealrun.runs.interfaces import Choices, Diverged
 from sealrun.runs.logs import last_lines
 from sealrun.runs.status import run_status
 from sealrun.runs.verify import verify_run
@@ -259,18 +259,26 @@ def test_a_folder_removed_under_a_live_run_is_not_half_made_again(run):
     assert not run.exists()
 
 
-def test_the_choices_of_the_first_start_are_given_to_every_later_one(run):
+def test_each_start_is_given_the_choices_of_the_one_before(run):
     given = []
 
     def make(choices, notify):
         given.append(choices)
-        return Toy({"path": f"choice {len(given)}"}, hooks={1: raising(ValueError())} if len(given) == 1 else {})
+        return Toy(Choices(path=f"choice {len(given)}"), hooks={1: raising(ValueError())} if len(given) == 1 else {})
 
     with pytest.raises(SealrunError):
         drive(toy_job(run), make)
     drive(toy_job(run, pause_after=3), make)
     drive(toy_job(run), make)
-    assert given == [{}, {"path": "choice 1"}, {"path": "choice 1"}]
+    assert given == [None, Choices(path="choice 1"), Choices(path="choice 2")]
+    assert verify_run(run)["problems"] == []
+
+
+@pytest.mark.parametrize("starts", [(False, False), (False, True), (True, False)])
+def test_a_run_that_was_ever_not_deterministic_never_claims_the_same_bits(run, starts):
+    assert run_toy(run, pause_after=3, deterministic=starts[0])["same_bits"] is starts[0]
+    assert run_toy(run, deterministic=starts[1])["same_bits"] is False
+    assert json.loads((run / "seals/step-00000010.json").read_text())["same_bits"] is False
 
 
 def test_another_execution_is_recorded_and_ends_the_claim_to_the_same_bits(run):

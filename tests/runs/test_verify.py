@@ -2,10 +2,12 @@ import json
 import shutil
 
 import pytest
-from support.steppers import Toy, contents, flip_bit, run_toy
+from support.steppers import Toy, contents, flip_bit, raising, run_toy
 
 from sealrun.cli.app import main
 from sealrun.errors import InputError, SealrunError
+from sealrun.operations import verification
+from sealrun.runs.interfaces import Choices
 from sealrun.runs.replay import replay
 from sealrun.runs.verify import require_finished, verify_run
 from sealrun.storage import hash_value
@@ -125,6 +127,25 @@ def test_replay_catches_sealed_weights_that_training_does_not_give(tmp_path):
     paths = {problem["path"] for problem in result["problems"]}
     assert {"checkpoints/step-00000010/weights-0.bin", "metrics.jsonl"} <= paths
     assert (result["ok"], result["execution_changes"]) == (False, ["threads: 8 -> 1"])
+
+
+def test_replay_takes_the_choices_that_its_stretch_ran_with(tmp_path):
+    run_toy(tmp_path, toy=Toy(Choices(path="tree")), pause_after=4)
+    with pytest.raises(SealrunError):
+        run_toy(tmp_path, toy=Toy(Choices(path="plain"), hooks={5: raising(ValueError())}))
+    given = []
+    assert replay(tmp_path, lambda choices, _: given.append(choices) or Toy(choices))["ok"]
+    assert given == [Choices(path="tree")]
+
+
+def test_a_mismatch_is_put_down_to_a_run_that_was_not_deterministic(tmp_path, capsys, monkeypatch):
+    toy = Toy(hooks={9: lambda: setattr(toy, "state", "summed in another order")})
+    run_toy(tmp_path, toy=toy, deterministic=False)
+    replayed = replay(tmp_path, lambda choices, _: Toy(choices))
+    assert (replayed["ok"], replayed["deterministic"], replayed["execution_changes"]) == (False, False, [])
+    monkeypatch.setattr(verification, "verify", lambda run, **_: verify_run(run) | {"ok": False, "replay": replayed})
+    assert "ran with runtime.deterministic: false" in command(capsys, "verify", tmp_path, "--replay")[1]
+    assert "not claimed: runtime.deterministic is false" in command(capsys, "status", tmp_path)[1]
 
 
 def test_the_verify_command_exits_1_and_names_the_file(run, capsys):

@@ -10,7 +10,7 @@ from sealrun.hosts.chain import Chain, chain_environment, chain_plan
 from sealrun.hosts.select import choose_host
 from sealrun.plans.cluster import CheckpointSettings
 from sealrun.runs.driver import drive
-from sealrun.runs.interfaces import Progress, Update
+from sealrun.runs.interfaces import Choices, Progress, Update
 from sealrun.runs.job import Job
 from sealrun.runs.logs import read_lines
 
@@ -20,7 +20,7 @@ class Toy(Chain):
 
     def __init__(self, choices=None, *, hooks=None, scores=None, execution=None, ballast=64, rank=0, seconds=0.0):
         super().__init__(seconds, rank)
-        self.choices, self.execution = choices or {"path": "first"}, execution or {}
+        self.choices, self.execution = choices or Choices(path="first"), execution or {}
         self.hooks, self.scores, self.ballast, self.rank = hooks or {}, scores or {}, ballast, rank
         self.advanced = []
 

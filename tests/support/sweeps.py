@@ -7,7 +7,7 @@ import random
 from sealrun.errors import SealrunError
 from sealrun.operations.training import job_of
 from sealrun.runs.driver import drive
-from sealrun.runs.interfaces import Diverged, Update
+from sealrun.runs.interfaces import Choices, Diverged, Update
 from sealrun.sweeps.launches import new_launch
 from sealrun.sweeps.planning import prepare
 from support.recipes import write_recipe
@@ -40,7 +40,7 @@ def formula(plan):
 
 class Formula:
     def __init__(self, plan, **metrics):
-        self.plan, self.choices, self.execution = plan, {}, {"device": "none"}
+        self.plan, self.choices, self.execution = plan, Choices(), {"device": "none"}
         self.metrics = {"eval_loss": formula(plan), "eval_rows": plan.evaluation.rows} | metrics
 
     def advance(self, step):

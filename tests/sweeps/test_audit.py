@@ -2,16 +2,20 @@ import csv
 import json
 import shutil
 import statistics
+import sys
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
+from pydantic import create_model
 from support.recipes import sums, write_rows
 from support.sweeps import RATE, finished_sweep, formula, pretend, pretend_all, write_sweep
 
 from sealrun.operations.training import job_of
 from sealrun.plans.cluster import CheckpointSettings
+from sealrun.plans.plan import Plan
 from sealrun.storage import hash_file
-from sealrun.sweeps import planning
+from sealrun.sweeps import frozen, planning
 from sealrun.sweeps.launches import TaskEnd, read_launches
 from sealrun.sweeps.results import audit
 
@@ -162,6 +166,33 @@ def test_a_wrecked_file_is_a_failure_and_no_crash(sweep, cli, file, content):
     (sweep.root / file).write_text(content)
     found = cli("audit", sweep.root, "--json", status=1)
     assert {failure["run"] for failure in found["failures"]} - {None} == {"001-seed1"}
+
+
+def test_a_sweep_from_before_a_recipe_key_passes_and_setting_that_key_is_still_caught(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        without = {"recipe": {"runtime": {"compile"}}}
+        for name in ("model_dump", "model_dump_json"):
+            earlier.setattr(Plan, name, partialmethod(getattr(Plan, name), exclude=without))
+        sweep = finished_sweep(tmp_path, grid={}, seeds=[1])
+    stored = sweep.root / "runs/001-seed1/plan.json"
+    assert '"compile"' not in stored.read_text() + sweep.plan_file(sweep.cells[0]).read_text()
+    assert failures(sweep) == []
+    edit(stored, lambda plan: plan["recipe"]["runtime"].update(compile=True))
+    assert "not the frozen plan (recipe.runtime.compile: (default) -> true)" in failures(sweep)[0]
+
+
+def test_a_sweep_keeps_its_id_when_manifests_gain_a_field(sweep, monkeypatch):
+    monkeypatch.setattr(frozen, "Manifest", create_model("Later", __base__=frozen.Manifest, owner=(str, "")))
+    assert failures(frozen.open_sweep(sweep.root)) == []
+
+
+def test_a_sweep_that_other_code_froze_is_confirmed_by_that_code(sweep, cli, monkeypatch):
+    commands = []
+    monkeypatch.setattr("sealrun.plans.environment.source_hash", lambda: "a later release")
+    monkeypatch.setattr("os.execvp", lambda _, command: commands.append(command) or sys.exit(0))
+    cli("confirm", sweep.root, "--top", 2)
+    assert commands == [sweep.command("sweep", "confirm", str(sweep.root), "--top=2", "--seeds=5", "--on=local")]
+    assert not list(sweep.root.glob("confirm-*"))
 
 
 def test_a_task_that_timed_out_fails_although_its_exit_code_is_zero(sweep):

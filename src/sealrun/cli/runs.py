@@ -47,6 +47,8 @@ def _describe_status(status: Json) -> Iterator[str]:
     yield f"{status['run']}: {state}, {status['steps']:,} of {status['total_updates']:,} updates"
     numbers = {"loss": status["loss"], **(status.get("metrics") or {})}
     best, left, job = status.get("best"), status["seconds_left"], status.get("slurm")
+    deterministic = status.get("execution", {}).get("deterministic", True)
+    why_not_same = "see events.jsonl for what changed" if deterministic else "runtime.deterministic is false"
     facts = {
         "plan": status["plan_id"],
         "slurm job": job and f"{job['id']} ({job['state']})",
@@ -60,7 +62,7 @@ def _describe_status(status: Json) -> Iterator[str]:
         "checkpoints": ", ".join(f"step {step}" for step in status["checkpoints"]) or "none",
         "best": best and f"step {best['step']:,}",
         "weights": status.get("weights_sha256"),
-        "same bits": status.get("same_bits") is False and "not claimed: see events.jsonl for what changed",
+        "same bits": status.get("same_bits") is False and f"not claimed: {why_not_same}",
     }
     yield from (f"  {name:<12}{value}" for name, value in facts.items() if value)
     if len(status["stages"]) > 1:
@@ -83,4 +85,6 @@ def _describe_verification(result: Json) -> Iterator[str]:
         outcome = "the same bytes" if replay["ok"] else "other bytes"
         yield f"Training again from step {replay['from_step']:,} to {replay['to_step']:,} gave {outcome}."
         if not replay["ok"]:
+            if not replay["deterministic"]:
+                yield "  That stretch ran with runtime.deterministic: false, so its bytes need not repeat."
             yield from (f"  This replay differs from the run in {change}" for change in replay["execution_changes"])

@@ -89,10 +89,15 @@ def confirm(
     as_json: JsonFlag = False,
 ) -> None:
     """Run the best settings on new seeds, which had no part in picking them."""
+    from sealrun.plans.environment import source_hash
     from sealrun.sweeps.confirmation import prepare_confirmation
     from sealrun.sweeps.planning import locate, slurm_settings
 
-    sweep = prepare_confirmation(locate(path), top, seeds)
+    first = locate(path)
+    if first.manifest.environment["sealrun_source"] != source_hash():
+        # The frozen code will run the new plans, and would refuse any key that recipes have gained since.
+        _become_frozen(first, ["confirm", str(path), f"--top={top}", f"--seeds={seeds}", f"--on={on}"], jobs, as_json)
+    sweep = prepare_confirmation(first, top, seeds)
     _start(sweep, slurm_settings(sweep, path) if on is Place.slurm else None, jobs, as_json)
 
 
@@ -143,6 +148,7 @@ def task(folder: Path, runs: str) -> None:
 
 
 def _start(sweep: "Sweep", slurm: "SlurmSettings | None", jobs: int | None, as_json: bool) -> None:
+    from sealrun.operations.launcher import threads_for
     from sealrun.sweeps import results
     from sealrun.sweeps.arrays import submit_missing
     from sealrun.sweeps.local import run_missing
@@ -152,7 +158,9 @@ def _start(sweep: "Sweep", slurm: "SlurmSettings | None", jobs: int | None, as_j
         submitted = submit_missing(sweep, slurm, jobs or _THROTTLE)
         return show(sweep_status(sweep) | submitted, as_json, sweep_output.submitted)
     if not sweep.is_executing and left_to_run(sweep):
-        _become_frozen(sweep, jobs or 1, as_json)
+        if jobs and jobs > 1:
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads_for(jobs)))
+        _become_frozen(sweep, ["run", str(sweep.root)], jobs, as_json)
     outcomes = run_missing(sweep, jobs or 1, say)
     states, now = {outcome.state for outcome in outcomes}, sweep_status(sweep)
     if states == {"refused"}:
@@ -168,13 +176,10 @@ def _start(sweep: "Sweep", slurm: "SlurmSettings | None", jobs: int | None, as_j
     raise typer.Exit(0 if found["ok"] else 1)
 
 
-def _become_frozen(sweep: "Sweep", jobs: int, as_json: bool) -> None:
+def _become_frozen(sweep: "Sweep", arguments: list[str], jobs: int | None, as_json: bool) -> None:
     """Replaces this process by the frozen copy of Sealrun, so that signals and the exit status are its own."""
-    from sealrun.operations.launcher import threads_for
-
     sweep.require_whole()
-    if jobs > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(threads_for(jobs)))
-    command = sweep.command("sweep", "run", str(sweep.root), f"--jobs={jobs}", *["--json"] * as_json)
+    options = ([f"--jobs={jobs}"] if jobs else []) + (["--json"] if as_json else [])
+    command = sweep.command("sweep", *arguments, *options)
     sys.stderr.flush()
     os.execvp(command[0], command)

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from sealrun.plans.environment import source_hash
-from sealrun.runs.interfaces import Update
+from sealrun.runs.interfaces import Choices, Update
 from sealrun.storage import Json, hash_value, read_json, write_json
 
 
@@ -26,7 +26,7 @@ def chain_plan(steps: int, token: str = "") -> Json:
 
 class Chain:
     def __init__(self, seconds_per_step: float = 0.0, rank: int = 0) -> None:
-        self.choices: Json = {}
+        self.choices = Choices()
         self.execution: Json = {}
         self.state = hash_value("drill")
         self._seconds, self._rank = seconds_per_step, rank

@@ -116,8 +116,9 @@ class Restorer:
         if seal is None:
             return None
         self._fetch_history(seal)
-        record = read_record(self._store)
-        (record if record and record.choices == seal.run.choices else seal.run).write(self._staging / RECORD)
+        # A later start may have moved the deadline, which holds. What it chose left no checkpoint, and does not.
+        record = read_record(self._store) or seal.run
+        record.model_copy(update={"choices": seal.run.choices}).write(self._staging / RECORD)
         chain = sealed_chain(self._staging, seal.plan_id, (step for step in steps if step < seal.step))
         for step in sorted(protected(self._job, chain | {seal.step: seal}) - {seal.step}):
             self._fetch_checkpoint(step)

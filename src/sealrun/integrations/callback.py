@@ -18,7 +18,7 @@ from sealrun.integrations.script_plan import script_plan
 from sealrun.integrations.sealing import Sealing, written_checkpoint
 from sealrun.plans.cluster import CheckpointSettings
 from sealrun.runs import layout
-from sealrun.runs.interfaces import Progress, Update
+from sealrun.runs.interfaces import Choices, Progress, Update
 from sealrun.runs.job import Goal, Job
 from sealrun.runs.session import Session
 from sealrun.storage import Json
@@ -120,7 +120,7 @@ class _Script(Sealing):
     def __init__(self, trainer: Any, session: Session) -> None:
         super().__init__(trainer, session, self)
         args, self._leads = trainer.args, session.team.rank == 0
-        self.choices: Json = session.choices or {"initial_weights_sha256": self._weights_sha256()}
+        self.choices = session.choices or Choices(initial_weights_sha256=self._weights_sha256())
         self.execution = hardware(args.device) | {"per_device_train_batch_size": args.per_device_train_batch_size}
         self._output: Any = None
 
@@ -175,7 +175,8 @@ class _Script(Sealing):
         step = layout.step_of(best.name) if best else self.session.step
         lines = [line for line in trainer.state.log_history if line["step"] == step]
         scores = {key: value for line in lines for key, value in _numbers(line).items() if key.startswith("eval_")}
-        return self.choices | {
+        return {
+            "initial_weights_sha256": self.choices.initial_weights_sha256,
             "weights_sha256": self._weights_sha256(),
             "model_step": step,
             "metrics": {key: value for key, value in scores.items() if not key.endswith(_TIMES)},

@@ -14,7 +14,7 @@ from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment, require_versions
 from sealrun.plans.plan import Plan
 from sealrun.runs.driver import drive
-from sealrun.runs.interfaces import Notify, Progress, Stepper
+from sealrun.runs.interfaces import Choices, Notify, Progress, Stepper
 from sealrun.runs.job import Goal, Job
 from sealrun.runs.signals import catch_signals
 from sealrun.storage import Json
@@ -68,6 +68,7 @@ def job_of(plan: Plan, *, restart: bool = False, allow_environment_change: bool 
         max_wall_seconds=runtime.max_wall_seconds,
         best=_goal(plan),
         finish_with_best=recipe.evaluation is not None and recipe.evaluation.final_model == "best",
+        deterministic=runtime.deterministic,
         restart=restart,
         allow_environment_change=allow_environment_change,
     )
@@ -85,7 +86,7 @@ def _work(plan: Plan, job: Job, resume_at_once: bool, rendezvous: Rendezvous | N
 
     with deterministic(), joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:
 
-        def make_stepper(choices: Json, notify: Notify) -> Stepper:
+        def make_stepper(choices: Choices | None, notify: Notify) -> Stepper:
             from sealrun.training.stepper import Training
 
             return Training(plan, team, choices, notify)

@@ -41,7 +41,7 @@ def _replay(plan: Plan, folder: Path, execution: Json, rendezvous: Rendezvous | 
     from sealrun.training.stepper import Training
     from sealrun.training.workers import joined
 
-    runtime = plan.recipe.runtime
+    runtime, execution = plan.recipe.runtime, {"deterministic": True} | execution
     runtime = runtime.model_copy(update={key: execution[key] for key in execution.keys() & dict(runtime).keys()})
     plan = plan.model_copy(update={"recipe": plan.recipe.model_copy(update={"runtime": runtime})})
     with deterministic(execution.get("threads")), joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from sealrun.errors import SealrunError
+from sealrun.settings import Section
 from sealrun.storage import Json
 
 T = TypeVar("T")
@@ -34,11 +35,19 @@ class Update:
     """Unlike the rest, this worker's own."""
 
 
+class Choices(Section):
+    """What a start settles on, and the next one is given."""
+
+    path: str | None = None
+    pass_tokens: int | None = None
+    initial_weights_sha256: str | None = None
+    """For a loop that cannot make its first weights again."""
+
+
 class Stepper(Protocol):
     """A computation that advances one update at a time. Every worker makes every call."""
 
-    choices: Json
-    """What it settled on at the run's first start, and must be given again at each later one."""
+    choices: Choices
     execution: Json
     """Whatever can change the bits without changing the plan: device, threads, pass size."""
 
@@ -87,8 +96,8 @@ def say_nothing(kind: str, message: str, /, **details: object) -> None:
     pass
 
 
-MakeStepper = Callable[[Json, Notify], Stepper]
-"""Takes the `choices` of the run's first start, which are empty at that start."""
+MakeStepper = Callable[[Choices | None, Notify], Stepper]
+"""Takes the recorded choices, or None at the run's first start."""
 
 
 class Progress:

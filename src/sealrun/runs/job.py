@@ -24,6 +24,8 @@ class Job:
     best: Goal | None = None
     """The dev metric that decides which checkpoint is the best."""
     finish_with_best: bool = False
+    deterministic: bool = True
+    """Without that, the run never claims the same bits."""
     restart: bool = False
     """Start from the beginning if no checkpoint verifies. It never discards a whole one."""
     allow_environment_change: bool = False

@@ -18,7 +18,7 @@ from sealrun.runs import admission, layout, resume
 from sealrun.runs.checkpoints import Sealer, ranked, remove_checkpoint, retained
 from sealrun.runs.events import Events
 from sealrun.runs.host import Host
-from sealrun.runs.interfaces import Update
+from sealrun.runs.interfaces import Choices, Update
 from sealrun.runs.job import Job
 from sealrun.runs.lock import take_lock
 from sealrun.runs.logs import Logs, RunningDigest
@@ -46,7 +46,7 @@ class Keeper:
         self.newest: CheckpointSeal | None = None
         self.step = self.tokens = self.peak_memory = 0
         self.seconds = 0.0
-        self.same_bits = True
+        self.same_bits = job.deterministic
         self.execution: Json = {}
         self.admitted = self.begun = False
         self._present: dict[int, CheckpointSeal] = {}
@@ -112,12 +112,14 @@ class Keeper:
         if seal:
             self.newest, self.step, self.tokens, self.seconds = seal, seal.step, seal.tokens, seal.seconds
             self.peak_memory, self.execution = seal.peak_memory_bytes, seal.execution
-            self.same_bits = seal.same_bits and seal.run.environment == self.record.environment
+            self.same_bits &= seal.same_bits and seal.run.environment == self.record.environment
 
-    def begin(self, choices: Json, execution: Json) -> None:
-        if self.record.choices is None:
-            self.record = self.record.model_copy(update={"choices": json.loads(json.dumps(choices))})
+    def begin(self, choices: Choices, execution: Json) -> None:
+        if choices != self.record.choices:
+            self.record = self.record.model_copy(update={"choices": choices})
             self.record.write(self.run / layout.RECORD)
+        if not self.job.deterministic:
+            execution = execution | {"deterministic": False}
         before, self.execution, self.begun = self.execution, json.loads(json.dumps(execution)), True
         if self.newest and (changes := differences(before, self.execution)):
             self.same_bits = False

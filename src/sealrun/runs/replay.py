@@ -26,10 +26,10 @@ def last_stretch(folder: Path) -> tuple[CheckpointSeal | None, CheckpointSeal]:
 
 
 def replay(folder: Path, make_stepper: MakeStepper, team: Team | None = None) -> Json:
-    """Leaves the run as it is. `execution_changes` lists what may explain a mismatch."""
+    """Leaves the run as it is. `deterministic` and `execution_changes` say what may explain a mismatch."""
     team = team or Alone()
     start, end = last_stretch(folder)
-    stepper = make_stepper(end.run.choices or {}, say_nothing)
+    stepper = make_stepper(end.run.choices, say_nothing)
     logs: dict[str, RunningDigest] = {}
     if start:
         checkpoint = layout.checkpoint_path(folder, start.step)
@@ -54,13 +54,16 @@ def replay(folder: Path, make_stepper: MakeStepper, team: Team | None = None) ->
         if team.rank == 0:
             shutil.rmtree(scratch)
     problems = team.gather(problems)[0]
+    deterministic = end.execution.get("deterministic", True)
+    execution = stepper.execution | {"workers": team.size} | ({} if deterministic else {"deterministic": False})
     return {
         "ok": not problems,
         "from_step": first,
         "to_step": end.step,
         "files": len(end.files),
         "problems": problems,
-        "execution_changes": differences(end.execution, stepper.execution | {"workers": team.size}),
+        "deterministic": deterministic,
+        "execution_changes": differences(end.execution, execution),
     }
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, ValidationError
 
 from sealrun.errors import InputError, SealrunError
+from sealrun.runs.interfaces import Choices
 from sealrun.runs.layout import SEAL
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_file, hash_value, write_text
@@ -33,17 +34,27 @@ class Digest(Section):
 
 
 class Stamped(Section):
-    """A stored document that carries its own hash, so that damage to it shows too."""
+    """A stored document that carries its own hash, so that damage to it shows too.
+
+    One that was read keeps its stored text and hash, whatever fields its class has gained since.
+    """
 
     format: int = FORMAT
     plan_id: str
+    _stored: Json | None = None
 
     @property
     def sha256(self) -> str:
-        return hash_value(self.model_dump())
+        return hash_value(self._stored or self.model_dump())
 
     def text(self) -> str:
-        return json.dumps(self.model_dump() | {"sha256": self.sha256}, indent=2) + "\n"
+        return json.dumps((self._stored or self.model_dump()) | {"sha256": self.sha256}, indent=2) + "\n"
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """A copy is a new document, with today's fields."""
+        copy = super().model_copy(update=update, deep=deep)
+        copy._stored = None
+        return copy
 
     def write(self, path: Path) -> None:
         write_text(path, self.text())
@@ -57,7 +68,8 @@ class RunRecord(Stamped):
     max_wall_seconds: float | None
     environment: dict[str, str]
     """The one that was last accepted."""
-    choices: Json | None = None
+    choices: Choices | None = None
+    """Those of the last start that got as far as training."""
 
 
 class Seal(Stamped):
@@ -112,7 +124,8 @@ def parse_stamped(kind: type[S], content: bytes, name: str) -> S:
         if document["format"] > FORMAT and stamp == hash_value(document):
             raise InputError(f"{name} has format {document['format']}, which is newer than ours. Upgrade Sealrun.")
         stamped = kind.model_validate(document)
-        if stamped.text().encode() == content:
+        stamped._stored = document
+        if stamped.text().encode() == content and _in_order(document, stamped.model_dump()):
             return stamped
         detail = "it does not match its own hash"
     except ValidationError as error:
@@ -120,6 +133,14 @@ def parse_stamped(kind: type[S], content: bytes, name: str) -> S:
     except (ValueError, KeyError, TypeError, AttributeError):
         detail = "it cannot be read"
     raise Damaged([Problem(name, "changed", detail)])
+
+
+def _in_order(stored: object, ours: object) -> bool:
+    """Whether the keys that both have stand in one order. No hash covers that."""
+    if not (isinstance(stored, dict) and isinstance(ours, dict)):
+        return True
+    keys = [key for key in stored if key in ours]
+    return keys == [key for key in ours if key in stored] and all(_in_order(stored[key], ours[key]) for key in keys)
 
 
 def read_stamped(kind: type[S], run: Path, path: Path) -> S:

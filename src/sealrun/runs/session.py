@@ -21,7 +21,7 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.runs import failures, layout
 from sealrun.runs.events import Events
 from sealrun.runs.host import Host
-from sealrun.runs.interfaces import Alone, Diverged, Progress, Team, Update
+from sealrun.runs.interfaces import Alone, Choices, Diverged, Progress, Team, Update
 from sealrun.runs.job import Job
 from sealrun.runs.keeper import Keeper
 from sealrun.runs.pace import DeadlinePassed, require_time_left
@@ -53,7 +53,7 @@ class Session:
         self.notify = self._events.notify
         self.result: Json = {}
         self.step = 0
-        self.choices: Json = {}
+        self.choices: Choices | None = None
 
     def _lead(self, work: Callable[[], T]) -> T:
         """The leader does the work. Every worker gets its value, or its error."""
@@ -84,20 +84,20 @@ class Session:
             self._progress.say(f"{self.job.folder} is already finished. Nothing was changed.")
             self._end(lambda: self.result)
 
-    def _open(self, plan_ids: set[str]) -> tuple[Json, int, Json]:
+    def _open(self, plan_ids: set[str]) -> tuple[Json, int, Choices | None]:
         if len(plan_ids) > 1:  # under torchrun or srun, each worker plans by itself
             raise SealrunError(
                 "The workers arrived at different plans, so nothing was run.\n"
                 "Check that every machine sees the same recipe, inputs and stores, and run the same command again."
             )
-        return self._keeper.open() or {}, self._keeper.step, self._keeper.record.choices or {}
+        return self._keeper.open() or {}, self._keeper.step, self._keeper.record.choices
 
     @property
     def checkpoint(self) -> Path | None:
         """Just after `open`, the verified checkpoint to load."""
         return layout.checkpoint_path(self.job.folder, self.step) if self.step else None
 
-    def begin(self, choices: Json, execution: Json) -> str | None:
+    def begin(self, choices: Choices, execution: Json) -> str | None:
         """Call it when the state is loaded. It returns a reason to pause, if one came meanwhile."""
         self._lead(lambda: self._keeper.begin(choices, execution | {"workers": self.team.size}))
         self._progress.begin(self.step, self.job.total)

@@ -8,7 +8,7 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.plans.difference import differences
 from sealrun.plans.plan import Plan
 from sealrun.runs.verify import stored_result
-from sealrun.storage import Json, hash_value
+from sealrun.storage import Json, hash_value, read_json
 from sealrun.sweeps.accounts import Accounts, read_accounts
 from sealrun.sweeps.checks import Finding, Run, check_run
 from sealrun.sweeps.definition import Cell
@@ -64,7 +64,8 @@ def examine(sweep: Sweep, metric: str | None = None) -> Findings:
         if plan is None:
             findings = [("frozen", "its frozen plan is missing or was edited, so the run cannot be checked")]
         else:
-            findings = list(check_run(Run(folder, plan, result, state), metric, owners))
+            run = Run(folder, plan, read_json(sweep.plan_file(cell)), result, state)
+            findings = list(check_run(run, metric, owners))
             for name, digest in input_hashes(plan).items():
                 inputs[name].add(digest)
         findings += _launch(cell, state, found.accounts)

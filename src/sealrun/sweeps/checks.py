@@ -23,6 +23,8 @@ Finding = tuple[str, str]
 class Run:
     folder: Path
     expected: Plan
+    frozen: Json
+    """That plan as it is stored, without the keys that recipes have gained since."""
     result: Json
     state: str
 
@@ -54,8 +56,7 @@ def _plan(run: Run, owners: dict[str, str]) -> Iterator[Finding]:
     except InputError:
         yield "plan", f"{layout.PLAN} is missing or cannot be read"
         return
-    expected = run.expected.to_json()
-    changes = differences(_without_paths(expected), _without_paths(found))
+    changes = differences(_without_paths(run.frozen), _without_paths(found))
     owner = owners.get(str(found.get("plan_id")))
     if found.get("plan_id") != run.expected.plan_id and owner:
         yield "plan", f"it holds the run {owner} ({'; '.join(c for c in changes if not c.startswith('plan_id'))})"

@@ -30,7 +30,7 @@ LOGS = "logs"
 class Manifest(Section):
     format: int = FORMAT
     sweep_id: str
-    """The hash of all the other fields."""
+    """The hash of the other fields that differ from their defaults, so a new field changes no id."""
     created: str
     folder: str
     protocol: Protocol
@@ -64,9 +64,12 @@ class Sweep:
     def folder(self, cell: Cell) -> Path:
         return self.root / RUNS / cell.name
 
+    def plan_file(self, cell: Cell) -> Path:
+        return self.root / FROZEN / "plans" / f"{cell.name}.json"
+
     def plan(self, cell: Cell) -> Plan:
         """The frozen plan, whose paths follow the sweep if that has moved."""
-        file = self.root / FROZEN / "plans" / f"{cell.name}.json"
+        file = self.plan_file(cell)
         document = read_json(file, newest_format=1)
         try:
             if (then := Path(self.manifest.folder)) != self.root:

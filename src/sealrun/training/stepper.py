@@ -10,7 +10,7 @@ import torch
 from sealrun.errors import InputError
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.plans.plan import Plan
-from sealrun.runs.interfaces import Notify, Timing, Update
+from sealrun.runs.interfaces import Choices, Notify, Timing, Update
 from sealrun.storage import Json, derive_seed, read_json, write_json
 from sealrun.training.machine import hardware, keep_freed_memory
 from sealrun.training.objectives.base import Objective, Outcome, Setting
@@ -27,7 +27,7 @@ _OBJECTIVES = {"sft": "sft:Sft", "grpo": "grpo:Grpo", "pretrain": "pretrain:Pret
 class Training:
     """Nothing carries over from one update to the next but what `save` writes."""
 
-    def __init__(self, plan: Plan, workers: Workers, choices: Json, notify: Notify) -> None:
+    def __init__(self, plan: Plan, workers: Workers, choices: Choices | None, notify: Notify) -> None:
         self.plan, self.workers = plan, workers
         runtime = plan.recipe.runtime
         if plan.recipe.training.bf16 and workers.device.type != "cuda":

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sealrun.plans.inputs import Inputs
 from sealrun.plans.plan import Plan
-from sealrun.runs.interfaces import Notify
+from sealrun.runs.interfaces import Choices, Notify
 from sealrun.storage import Json
 from sealrun.training.rules import SynchronousAdamW
 from sealrun.training.workers import Workers
@@ -20,7 +20,7 @@ class Setting:
     plan: Plan
     inputs: Inputs
     workers: Workers
-    choices: Json
+    choices: Choices | None
     notify: Notify
 
 
@@ -44,7 +44,7 @@ class Objective(ABC):
     def __init__(self, setting: Setting) -> None:
         self.plan, self.recipe, self.inputs = setting.plan, setting.plan.recipe, setting.inputs
         self.workers, self.notify = setting.workers, setting.notify
-        self.choices = dict(setting.choices)
+        self.first_start, self.choices = setting.choices is None, setting.choices or Choices()
         """What the run's first start settled on."""
         self.totals: Json = {}
         """Counts over the updates so far, which each checkpoint keeps."""

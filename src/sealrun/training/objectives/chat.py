@@ -30,7 +30,7 @@ class ChatObjective(LanguageObjective):
         self.length_limit, self.context = self.max_length(), context_length(load_config(self.plan.model))
         self.stages = [self.tokenize(rows) for rows in self.inputs.stages]
         self.held_out = None if self.inputs.evaluation is None else self.tokenize_held_out(self.inputs.evaluation)
-        if not self.choices:
+        if self.first_start:
             for note in self.renderer.notes:
                 self.notify("rendering", note)
             if dropped := sum(tokens.dropped for tokens in self.stages):

@@ -48,7 +48,7 @@ class LanguageObjective(Objective):
         if network.reason:
             message = f"Rows go through this model one at a time, with no prefix sharing: {network.reason}."
             self.notify("plain_path", message)
-        self.choices["path"] = network.path
+        self.choices = self.choices.model_copy(update={"path": network.path})
         if training.gradient_checkpointing:
             recompute_activations(network.causal_lm)
         for parameter in network.parameters() if training.bf16 else []:
@@ -64,7 +64,7 @@ class LanguageObjective(Objective):
     def network_of(self, model: Any) -> Network:
         runtime = self.recipe.runtime
         limits = {"max_tokens": runtime.max_tokens_per_pass, "max_examples": runtime.max_examples_per_pass}
-        return self.network_kind(model, path=self.choices.get("path"), bf16=self.recipe.training.bf16, **limits)
+        return self.network_kind(model, path=self.choices.path, bf16=self.recipe.training.bf16, **limits)
 
     def descend_on(self, sequences: list[Sequence]) -> tuple[float, int, int]:
         """Takes this worker's sequences. Returns the whole update's mean token loss, tokens and targets."""

@@ -29,7 +29,7 @@ class Pretrain(LanguageObjective):
         self.max_length()  # refuses windows that are longer than the model's context
         self.corpus = Corpus(self.plan, self.inputs)
         self.tokenizer, self.stop_ids = self.corpus.tokenizer, [self.corpus.tokenizer.eos_token_id]
-        for note in [] if self.choices else self.corpus.notes:
+        for note in self.corpus.notes if self.first_start else []:
             self.notify("corpus", note)
         self.load_network()
         self.pack = Pack(self.network, held) if held else None

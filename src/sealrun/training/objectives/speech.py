@@ -36,7 +36,7 @@ class Speech(LanguageObjective):
         self.length_limit = self.max_length()
         self.dropped = [self._overlong(rows) for rows in self.inputs.all]
         """For each stage, and then for the held-out rows."""
-        if not self.choices and (count := self.summary()["dropped_rows"]):
+        if self.first_start and (count := self.summary()["dropped_rows"]):
             self.notify("overlong", f"Rows dropped as longer than {self.length_limit:,} positions: {count:,}.")
         self._load_voice()  # first, so that a wrong model is refused before hours of encoding
         self._encode_ahead()
@@ -83,7 +83,7 @@ class Speech(LanguageObjective):
         self.module = self.voice = Voice(causal_lm, talker).to(self.workers.device)
         if self.recipe.training.gradient_checkpointing:
             recompute_activations(causal_lm)
-        self.choices["path"] = "plain"
+        self.choices = self.choices.model_copy(update={"path": "plain"})
 
     def _passes(self, utterances: list[Utterance], frames: int, rows: int) -> list[float]:
         """This worker's two summed losses and its positions. In training, it adds to the gradient too."""
