@@ -1,5 +1,6 @@
 import json
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -189,3 +190,12 @@ def test_a_diverged_candidate_and_an_overlong_row_do_not_hold_the_round_up(estab
     assert "not finite" in receipts["train-all.1"]["outputs"]["diverged"]
     assert [each["dev"] is None for each in receipts["select"]["outputs"]["candidates"]] == [True, False]
     assert receipts["train-all.2"]["outputs"]["dropped_rows"] > 0
+
+
+def test_a_step_ends_when_its_supervisor_is_killed(promoted):
+    survived = promoted.folder / "survived"
+    use_scorer(promoted, f"import time; os.kill(os.getppid(), 9); time.sleep(2); open('{survived}', 'w')")
+    promoted.set({"trigger.monitor_hours": 0})
+    assert promoted.tick()["status"] == "paused"
+    time.sleep(3)
+    assert not survived.exists()

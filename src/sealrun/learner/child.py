@@ -2,6 +2,7 @@
 
 A worker has threads and open databases, so it cannot fork safely. Before it has either, it forks a supervisor,
 which imports the heavy libraries once, forks a process for each step, and kills it when the worker's pipe closes.
+If the supervisor is killed, the step ends itself.
 """
 
 import importlib
@@ -21,6 +22,7 @@ from sealrun.learner.home import Home
 from sealrun.learner.steps.actions import ACTIONS
 from sealrun.learner.steps.task import Paused, Task
 from sealrun.learner.store import Store
+from sealrun.processes import end_with_parent
 from sealrun.storage import Json
 
 LOG = "log.txt"
@@ -123,6 +125,7 @@ def _watch(worker: Connection, home: Home, sequence: int, step: str, folder: Pat
 def _work(home: Home, sequence: int, step: str, folder: Path, answer: Connection, worker: Connection) -> None:
     worker.close()
     os.setpgid(0, 0)
+    end_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     result: Json | None

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.rendezvous import Rendezvous
 from sealrun.plans.environment import PACKAGE
+from sealrun.processes import end_with_parent
 from sealrun.runs.interfaces import Progress, Update
 from sealrun.runs.signals import PAUSE_SIGNALS, Signals, catch_signals
 from sealrun.storage import Json
@@ -116,12 +117,7 @@ def serve(descriptor: int) -> None:
     line = Connection(descriptor)
     work, rendezvous = line.recv()
     relay = _Relay(line)
-
-    def follow_the_launcher() -> None:
-        line.poll(None)  # it sends nothing more, so this returns only when it has gone
-        os._exit(1)
-
-    threading.Thread(target=follow_the_launcher, daemon=True).start()
+    end_with_parent(line)
     with catch_signals():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
         try:

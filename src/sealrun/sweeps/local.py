@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -12,6 +11,7 @@ from multiprocessing.process import BaseProcess
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.operations.training import train
+from sealrun.processes import end_with_parent
 from sealrun.runs.interfaces import Printed
 from sealrun.runs.signals import catch_signals
 from sealrun.runs.verify import stored_result
@@ -80,7 +80,7 @@ def _start(sweep: Sweep, cell: Cell, environment: dict[str, str]) -> _Child:
 
 
 def _train(sweep: Sweep, cell: Cell, environment: dict[str, str], errors: Connection) -> None:
-    threading.Thread(target=_follow_the_parent, daemon=True).start()
+    end_with_parent()
     os.environ.update(environment)
     with (sweep.root / LOGS / f"{cell.name}.log").open("ab") as log:
         for descriptor in (1, 2):
@@ -91,13 +91,6 @@ def _train(sweep: Sweep, cell: Cell, environment: dict[str, str], errors: Connec
         print(f"error: {error}", file=sys.stderr)
         errors.send(str(error)[:2000])  # it must fit the pipe, which is read only after we exit
         sys.exit(error.exit_status)
-
-
-def _follow_the_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 def _outcome(sweep: Sweep, child: _Child) -> Outcome:
