@@ -97,4 +97,5 @@ class LoadedFunction:
 
 def bare_name(text: str) -> str:
     """A function's name without its file, which is no part of any id. A built-in's name stays as it is."""
-    return function.name if (function := UserFunction.parse(text)) else text
+    parsed = UserFunction.parse(text)
+    return parsed.name if parsed else text

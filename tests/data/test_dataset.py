@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from sealrun.data.dataset import open_dataset
-from sealrun.data.prompts import prompt_key, shared_prompts
+from sealrun.data.overlap import shared_prompts
+from sealrun.data.prompts import prompt_key
 from sealrun.data.reading import Parsed, Shape
 from sealrun.data.settings import DataSettings
 from sealrun.data.shapes import PROMPTS, TARGETS, Chat, to_row

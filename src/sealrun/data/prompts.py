@@ -3,16 +3,10 @@
 import hashlib
 import json
 import unicodedata
-from typing import TYPE_CHECKING, Any
 
-from sealrun.data.records import quoted
 from sealrun.data.rows import Row
 from sealrun.storage import Json
 
-if TYPE_CHECKING:
-    from sealrun.data.dataset import Dataset
-
-_EXAMPLES = 5
 _PLAIN_ASCII = bytes(32 if chr(code).isspace() and code < 128 else code for code in range(256)).lower()
 
 
@@ -34,23 +28,6 @@ def prompt_keys(prompt: list[Json], own_tools: list[Json] | None) -> tuple[int, 
 def short_hash(data: bytes) -> int:
     """A key for `Parsed`."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
-
-
-def shared_prompts(train: "Dataset[Row]", evaluation: "Dataset[Row]") -> tuple[int, list[str]]:
-    """How many evaluation rows have a prompt that is also trained on, and a line for each of the first few."""
-    pairs = shared_keys(train, evaluation)
-    shown = [(evaluation[held_out], train[number]) for held_out, number in pairs[:_EXAMPLES]]
-    return len(pairs), [f"{row.place} and {twin.place}: {quoted(row.prompt[-1]['content'])}" for row, twin in shown]
-
-
-def shared_keys(train: "Dataset[Any]", evaluation: "Dataset[Any]") -> list[tuple[int, int]]:
-    """The number of each evaluation row that is also trained on, and of its first twin."""
-    wanted = set(evaluation.prompt_keys())
-    trained: dict[int, int] = {}
-    for number, key in enumerate(train.prompt_keys()):
-        if key in wanted:
-            trained.setdefault(key, number)
-    return [(number, trained[key]) for number, key in enumerate(evaluation.prompt_keys()) if key in trained]
 
 
 def _spelled(prompt: list[Json]) -> tuple[bytes, bytes]:

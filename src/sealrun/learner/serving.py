@@ -16,10 +16,10 @@ from sealrun.data.shapes import PROMPTS, to_row
 from sealrun.errors import SealrunError, needs_extra
 from sealrun.learner import pool
 from sealrun.learner.chat import complete, opener_for
+from sealrun.learner.outputs import read_lines
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.records import Round
 from sealrun.learner.settings import Serve, Snapshot
-from sealrun.learner.steps.files import read_lines
 from sealrun.learner.store import Store
 from sealrun.scoring.answers import without_thinking
 from sealrun.scoring.calls import as_calls, parse_calls, same_calls

@@ -5,10 +5,11 @@ from pathlib import Path
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Curator
+from sealrun.learner.outputs import checked, read_lines
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.records import Round
 from sealrun.learner.settings import Strategy
-from sealrun.learner.steps.files import checked, data_settings, read_lines, write_lines
+from sealrun.learner.steps.files import data_settings, write_lines
 from sealrun.learner.steps.takeover import restore_newest_seal
 from sealrun.learner.steps.task import Paused, Task
 from sealrun.learner.store import Db

@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from sealrun.data.settings import DataSettings
-from sealrun.errors import SealrunError
 from sealrun.learner.steps.task import Task
 from sealrun.storage import Json, hash_file, write_json, write_text
 
@@ -16,17 +14,6 @@ def write_lines(task: Task, name: str, values: Iterable[Any]) -> Json:
     path = task.folder / name
     write_text(path, "".join(json.dumps(value) + "\n" for value in values))
     return {"file": task.relative(path), "sha256": hash_file(path)}
-
-
-def checked(home: Path, reference: Json) -> Path:
-    path: Path = home / reference["file"]
-    if not path.is_file() or hash_file(path) != reference["sha256"]:
-        raise SealrunError(f"{path} is missing, or no longer matches its receipt. Restore it from a copy.")
-    return path
-
-
-def read_lines(home: Path, reference: Json) -> list[Any]:
-    return [json.loads(line) for line in checked(home, reference).read_bytes().splitlines()]
 
 
 def data_settings(task: Task) -> DataSettings:

@@ -6,8 +6,9 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
 from sealrun.learner.intake import require_some, store_batch
+from sealrun.learner.outputs import read_lines
 from sealrun.learner.records import Round
-from sealrun.learner.steps.files import read_lines, write_lines
+from sealrun.learner.steps.files import write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 from sealrun.storage import Json, derive_seed

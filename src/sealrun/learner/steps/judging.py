@@ -3,10 +3,11 @@
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Curator
+from sealrun.learner.outputs import read_lines
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.promotion import compare_with_test, judge
 from sealrun.learner.records import Round
-from sealrun.learner.steps.files import data_settings, read_lines, write_lines
+from sealrun.learner.steps.files import data_settings, write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 from sealrun.learner.strategies import pick_hard, sample

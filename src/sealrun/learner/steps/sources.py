@@ -5,8 +5,9 @@ from dataclasses import asdict
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival
 from sealrun.learner.intake import take_in
+from sealrun.learner.outputs import read_lines
 from sealrun.learner.sources import fetch_rows
-from sealrun.learner.steps.files import read_lines, write_lines
+from sealrun.learner.steps.files import write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 from sealrun.storage import Json

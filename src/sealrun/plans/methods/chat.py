@@ -3,8 +3,8 @@
 import re
 
 from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.overlap import shared_prompts
 from sealrun.data.problems import check_rows
-from sealrun.data.prompts import shared_prompts
 from sealrun.data.rows import Row
 from sealrun.data.settings import Source
 from sealrun.data.shapes import PROMPTS, TARGETS

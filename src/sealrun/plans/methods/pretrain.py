@@ -5,7 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from sealrun.data.dataset import Dataset, open_dataset
-from sealrun.data.prompts import shared_keys
+from sealrun.data.overlap import shared_keys
 from sealrun.data.settings import Source
 from sealrun.data.text import TEXT, Passage, pieces
 from sealrun.errors import InputError
