@@ -66,7 +66,7 @@ def measure(layers: int = 30, vocabulary: int = 49152, turns: int = 3) -> list[F
             plain = plain_write(state, folder)
             (folder / "plain").unlink()
             times.append((plain, *sealed_write(state, folder)))
-            if turn == 0 and not verify_run(folder)["ok"]:
+            if turn == 0 and not verify_run(folder).ok:
                 raise RuntimeError("The timed checkpoint does not verify.")
             shutil.rmtree(folder)
     plain, stall, whole = map(statistics.median, zip(*times, strict=True))

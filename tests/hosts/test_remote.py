@@ -63,7 +63,7 @@ def finish_from(run, remote, first_step, **keys):
     assert run_toy(run, remote=remote, toy=toy, **keys)["weights_sha256"] == state_after(10)
     assert toy.advanced == list(range(first_step, 11))
     assert [json.loads(line)["step"] for line in (run / "metrics.jsonl").open()] == list(range(1, 11))
-    assert verify_run(run)["problems"] == verify_run(remote)["problems"] == []
+    assert verify_run(run).problems == verify_run(remote).problems == []
 
 
 def test_a_deleted_run_finishes_from_its_copy(run, remote):
@@ -90,7 +90,7 @@ def test_a_finished_run_is_restored_whole_and_not_trained_again(run, remote):
     shutil.rmtree(run)
     before = contents(remote)
     assert run_toy(run, remote=remote, toy=Toy(hooks={"finish": raising(AssertionError())})) == result
-    assert verify_run(run)["problems"] == []
+    assert verify_run(run).problems == []
     assert contents(remote) == before
 
 
@@ -167,7 +167,7 @@ def test_an_upload_cut_off_anywhere_leaves_a_copy_to_go_on_from(tmp_path):
         toy = Toy()
         assert run_toy(run, remote=remote, toy=toy, keep=1, every_steps=None)["weights_sha256"] == state_after(10)
         assert 4 not in toy.advanced
-        assert verify_run(run)["problems"] == verify_run(remote)["problems"] == []
+        assert verify_run(run).problems == verify_run(remote).problems == []
         if not was_cut:
             break
     assert cut > 15
@@ -195,9 +195,9 @@ def test_an_outage_is_reported_and_the_same_command_catches_up_later(run, remote
     result = run_watched(run, remote, raising(ConnectionError("no route")), progress=heard)
     assert result["weights_sha256"] == state_after(10)
     assert heard.text.count("no route") == 1
-    assert "no route" in run_status(run)["copy_problem"]
+    assert "no route" in run_status(run).copy_problem
     finish_from(run, remote, 11)
-    assert run_status(run)["copy_problem"] is None
+    assert run_status(run).copy_problem is None
 
 
 def test_a_failed_upload_is_tried_again_without_a_new_checkpoint(run, remote, monkeypatch):
@@ -282,4 +282,4 @@ def test_a_new_folder_can_start_from_a_run_that_is_only_read(run, tmp_path):
     assert copy_newest(run, tmp_path / "next", "another plan") is None
     assert copy_newest(run, tmp_path / "next", plan_id) == 5
     assert run_toy(tmp_path / "next")["weights_sha256"] == state_after(10)
-    assert (verify_run(tmp_path / "next")["ok"], contents(run)) == (True, before)
+    assert (verify_run(tmp_path / "next").ok, contents(run)) == (True, before)

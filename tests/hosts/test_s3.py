@@ -55,7 +55,7 @@ def test_a_copy_in_s3_is_pruned_checked_and_restored(tmp_path, remote, files):
     assert toy.advanced[0] == 5
     assert not events(run, "copy_failed")
     files.get(remote, str(tmp_path / "fetched"), recursive=True)
-    assert verify_run(tmp_path / "fetched")["problems"] == []
+    assert verify_run(tmp_path / "fetched").problems == []
 
 
 @needs_server

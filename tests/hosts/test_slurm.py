@@ -91,12 +91,12 @@ def test_a_two_node_run_requeues_itself_and_ends_with_the_bits_of_an_unbroken_on
     wait_until_gone(job_id)
 
     status = run_status(run)
-    assert status["status"] == "completed", (run / f"slurm/{job_id}.log").read_text()
+    assert status.status == "completed", (run / f"slurm/{job_id}.log").read_text()
     (paused,), (resumed,) = events(run, "paused"), events(run, "resumed")
     assert paused["reason"] == reason
     assert 0 < paused["step"] == resumed["step"] < 60
     assert (resumed["slurm_restart"], resumed["slurm_nodes"], resumed["execution"]["workers"]) == (1, "n[1-2]", 2)
-    assert status["weights_sha256"] == run_status(unbroken)["weights_sha256"]
+    assert status.weights_sha256 == run_status(unbroken).weights_sha256
     assert (run / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
     sealrun("verify", run)
 
@@ -113,7 +113,7 @@ def test_scancel_seals_and_ends_it_for_good_and_users_text_stays_text(tmp_path, 
     call("scancel", job_id)
     wait_until_gone(job_id)
     wait_for(lambda: slurm_status(run)["state"] == "CANCELLED", 30, pause=1)
-    assert (run_status(run)["status"], attempts(job_id)) == ("paused", 1)
+    assert (run_status(run).status, attempts(job_id)) == ("paused", 1)
     assert (run / f"slurm/{job_id}.log").exists()
 
 
@@ -137,8 +137,8 @@ def test_an_allocation_too_short_to_seal_anything_does_not_requeue_for_ever(tmp_
 def test_status_shows_a_job_that_still_waits(tmp_path, jobs):
     job_id = submit_toy(jobs, tmp_path, settings=SlurmSettings(options=["--hold"]))
     status = status_with_job(tmp_path)
-    assert (status["status"], status["total_updates"]) == ("submitted", 9000)
-    assert status["slurm"] == {"id": job_id, "state": "PENDING", "queued": True}
+    assert (status.status, status.total_updates) == ("submitted", 9000)
+    assert status.slurm == {"id": job_id, "state": "PENDING", "queued": True}
 
 
 def test_a_job_that_slurm_refuses_is_bad_input(tmp_path, jobs):

@@ -72,7 +72,7 @@ def test_candidates_are_ordinary_sealed_runs_and_a_rejected_one_is_not_exported(
     learner, _ = story
     receipts = learner.receipts(2)
     trained = receipts["train-replay"]
-    assert require_finished(learner.home / trained["outputs"]["run"])["plan_id"] == trained["outputs"]["plan_id"]
+    assert require_finished(learner.home / trained["outputs"]["run"]).plan_id == trained["outputs"]["plan_id"]
     assert trained["model"]["lineage"][0]["plan_id"] == learner.receipts(1)["train-all"]["outputs"]["plan_id"]
     assert receipts["export"]["outcome"] == "not_needed"
 

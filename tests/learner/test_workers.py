@@ -119,7 +119,7 @@ def test_a_worker_that_is_frozen_replaced_and_woken_changes_nothing(learner, sta
     zombie.send(signal.SIGCONT)
     assert zombie.wait().status == 0 and "has taken over train-all" in zombie.stderr
     assert all(require_finished(run) for run in runs(learner)) and len(runs(learner)) == 2
-    assert len({require_finished(run)["weights_sha256"] for run in runs(learner)}) == 1
+    assert len({require_finished(run).weights_sha256 for run in runs(learner)}) == 1
     assert learner.status() == before and (learner.home / "champion").readlink().parts[1] == "0001-baseline"
     assert [hash_export(folder) for folder in (winner, learner.home / "rounds" / "0002-training" / "export")] == files
 

@@ -126,7 +126,7 @@ def test_results_never_land_in_a_run_or_on_another_file(run, monkeypatch):
     assert "is kept" in command("eval", run, "--data", data, "--out", data, status=2).stderr
     monkeypatch.chdir(run / "model")
     assert Path(command("eval", ".", "--data", data, "--json").json["results_file"]).is_file()
-    assert (data.read_bytes(), sorted(run.rglob("*"))) == before and verify_run(run)["ok"]
+    assert (data.read_bytes(), sorted(run.rglob("*"))) == before and verify_run(run).ok
 
 
 def test_a_damaged_run_is_not_scored(run):

@@ -36,7 +36,7 @@ def test_tensorboard_gets_the_metrics_of_every_start_and_the_run_still_verifies(
     losses = {line["step"]: line["loss"] for line in training_lines(planned.folder)}
     assert tensorboard_scalars(planned.folder, "loss") == pytest.approx(losses)
     assert tensorboard_scalars(planned.folder, "eval_loss") == pytest.approx({4: result["metrics"]["eval_loss"]})
-    assert verify_run(planned.folder)["ok"]
+    assert verify_run(planned.folder).ok
 
 
 def test_tensorboard_forgets_the_updates_that_a_kill_lost(tmp_path):
@@ -65,7 +65,7 @@ def test_wandb_gets_the_metrics_offline(tmp_path, monkeypatch, capfd):
     (stored,) = planned.folder.glob(f"trackers/wandb/offline-run-*/run-{planned.plan_id[:32]}.wandb")
     values = [line["loss"] for line in training_lines(planned.folder)] + [result["metrics"]["eval_loss"]]
     assert all(json.dumps(value).encode() in stored.read_bytes() for value in values)
-    assert verify_run(planned.folder)["ok"] and capfd.readouterr().out == ""
+    assert verify_run(planned.folder).ok and capfd.readouterr().out == ""
 
 
 def test_a_tracker_that_fails_is_named_once_and_training_goes_on(tmp_path):

@@ -27,7 +27,7 @@ def test_a_finished_run_with_a_damaged_model_is_not_called_done_and_can_be_mende
         run_toy(tmp_path)
     (tmp_path / "result.json").unlink()
     assert run_toy(tmp_path)["weights_sha256"] == state_after(10)
-    assert verify_run(tmp_path)["ok"]
+    assert verify_run(tmp_path).ok
 
 
 @pytest.mark.parametrize("pause_after", [4, None])
@@ -49,12 +49,12 @@ def test_a_folder_with_other_peoples_files_is_refused_and_untouched(tmp_path, na
 
 def test_a_second_process_on_a_live_run_is_refused(tmp_path):
     def intrude():
-        assert run_status(tmp_path)["status"] == "running"
+        assert run_status(tmp_path).status == "running"
         with pytest.raises(InputError, match="in use"):
             run_toy(tmp_path)
 
     assert run_toy(tmp_path, toy=Toy(hooks={5: intrude}))["weights_sha256"] == state_after(10)
-    assert verify_run(tmp_path)["ok"]
+    assert verify_run(tmp_path).ok
 
 
 def test_a_changed_environment_is_refused_unless_allowed_and_then_recorded(tmp_path):
@@ -81,7 +81,7 @@ def test_it_can_be_driven_off_the_main_thread(tmp_path):
     thread = threading.Thread(target=run_toy, args=[tmp_path])
     thread.start()
     thread.join()
-    assert run_status(tmp_path)["status"] == "completed"
+    assert run_status(tmp_path).status == "completed"
 
 
 @pytest.fixture
@@ -121,14 +121,14 @@ def test_a_budget_below_one_update_still_makes_progress(tmp_path):
 
 def test_checkpoints_come_by_the_clock_too(tmp_path, clock):
     run_toy(tmp_path, toy=slow_toy(clock, 250), every_steps=None, keep=9)
-    assert run_status(tmp_path)["checkpoints"] == [3, 6, 9, 10]
+    assert run_status(tmp_path).checkpoints == [3, 6, 9, 10]
 
 
 def test_past_the_deadline_it_seals_fails_and_names_the_setting(tmp_path, clock):
     with pytest.raises(SealrunError, match=r"runtime.max_wall_seconds is 80") as failure:
         run_toy(tmp_path, toy=slow_toy(clock, 30), max_wall_seconds=80.0, invoked=time.time())
     status = run_status(tmp_path)
-    assert (failure.value.exit_status, status["status"], status["sealed_step"]) == (1, "failed", 3)
+    assert (failure.value.exit_status, status.status, status.sealed_step) == (1, "failed", 3)
 
 
 def test_no_restart_resets_the_deadline_not_even_before_the_first_checkpoint(tmp_path, clock):

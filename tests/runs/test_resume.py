@@ -44,14 +44,14 @@ def assert_as_unbroken(run, result, steps=10):
     assert result["weights_sha256"] == state_after(steps)
     for name in ("metrics.jsonl", "samples.jsonl", "model/weights.txt"):
         assert (run / name).read_bytes() == (unbroken / name).read_bytes()
-    assert verify_run(run)["problems"] == []
+    assert verify_run(run).problems == []
 
 
 def test_a_run_paused_after_every_step_ends_as_an_unbroken_one(run):
     for step in range(1, 10):
         result = run_toy(run, pause_after=step)
         assert (result["status"], result["sealed_step"]) == ("paused", step)
-        assert verify_run(run)["ok"]
+        assert verify_run(run).ok
     assert_as_unbroken(run, run_toy(run, pause_after=10))
     assert json.loads((run / "result.json").read_text())["same_bits"] is True
 
@@ -60,8 +60,8 @@ def test_a_crash_is_recorded_and_costs_only_the_steps_since_the_last_seal(run):
     with pytest.raises(SealrunError, match="RuntimeError: out of memory"):
         run_toy(run, toy=Toy(hooks={6: raising(RuntimeError("out of memory"))}))
     status = run_status(run)
-    assert (status["status"], status["steps"], status["sealed_step"], status["diverged"]) == ("failed", 5, 4, False)
-    assert "out of memory" in status["error"]
+    assert (status.status, status.steps, status.sealed_step, status.diverged) == ("failed", 5, 4, False)
+    assert "out of memory" in status.error
     assert "in advance" in events(run, "failed")[0]["traceback"]
     toy = Toy()
     assert_as_unbroken(run, run_toy(run, toy=toy))
@@ -73,7 +73,7 @@ def test_a_crash_is_recorded_and_costs_only_the_steps_since_the_last_seal(run):
 def test_divergence_is_told_apart_from_a_crash(run):
     with pytest.raises(Diverged):
         run_toy(run, toy=Toy(hooks={1: raising(Diverged("The loss is NaN."))}))
-    assert run_status(run)["diverged"] is True
+    assert run_status(run).diverged is True
 
 
 def test_a_failure_while_writing_the_model_needs_no_more_training(run):
@@ -109,7 +109,7 @@ DAMAGE = {
 def test_a_damaged_newest_checkpoint_falls_back_and_says_so(run, damage):
     run_toy(run, pause_after=6)
     DAMAGE[damage](run / "checkpoints/step-00000006")
-    assert not verify_run(run)["ok"]
+    assert not verify_run(run).ok
     toy, heard = Toy(), Heard()
     assert_as_unbroken(run, run_toy(run, toy=toy, progress=heard))
     assert toy.advanced[0] == 5
@@ -148,7 +148,7 @@ def test_a_damaged_log_fails_verify_but_does_not_cost_the_weights(run, damage):
     assert run_toy(run, toy=toy)["weights_sha256"] == state_after(10)
     assert toy.advanced[0] == 7
     assert events(run, "log_damaged")[0]["log"] == "metrics.jsonl"
-    assert [problem["path"] for problem in verify_run(run)["problems"]] == ["metrics.jsonl"]
+    assert [problem.path for problem in verify_run(run).problems] == ["metrics.jsonl"]
     steps = [json.loads(line).get("step") for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert steps.count(7) == 1
 
@@ -171,7 +171,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(run):
     with pytest.raises(SealrunError, match="disk is full"):
         run_toy(run, keep=1, toy=Toy(hooks={"save": fill}))
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000004"]
-    assert verify_run(run)["ok"]
+    assert verify_run(run).ok
     assert_as_unbroken(run, run_toy(run))
 
 
@@ -193,7 +193,7 @@ def test_an_error_while_sealing_in_the_background_fails_the_run(run, monkeypatch
     monkeypatch.setattr(checkpoints, "sync", raising(OSError(errno.EDQUOT, "Disk quota exceeded")))
     with pytest.raises(SealrunError, match="disk is full"):
         run_toy(run, keep=1)
-    assert (run_status(run)["status"], steps_kept(run)) == ("failed", [2])
+    assert (run_status(run).status, steps_kept(run)) == ("failed", [2])
 
 
 def test_real_processes_killed_at_random_moments_end_as_an_unbroken_one(run):
@@ -216,7 +216,7 @@ def test_a_kill_during_a_save_leaves_a_torn_checkpoint_that_resume_sets_aside(ru
     run_toy(run, pause_after=4)
     kill = "lambda: os.kill(os.getpid(), signal.SIGKILL)"
     assert toy_process(f"run_toy(Path({str(run)!r}), toy=Toy(hooks={{'save': {kill}}}))").wait() == -signal.SIGKILL
-    assert run_status(run)["status"] == "interrupted"
+    assert run_status(run).status == "interrupted"
     assert_as_unbroken(run, run_toy(run))
     assert events(run, "torn_checkpoint")
 
@@ -241,7 +241,7 @@ def test_a_death_at_any_rename_is_put_right_by_the_next_start(tmp_path, monkeypa
                 break
             except Killed:
                 pass
-        assert not (run / "result.json").exists() or verify_run(run)["problems"] == []
+        assert not (run / "result.json").exists() or verify_run(run).problems == []
         assert_as_unbroken(run, run_toy(run, 6, keep=1), 6)
     assert fatal > 15
 
@@ -271,7 +271,7 @@ def test_each_start_is_given_the_choices_of_the_one_before(run):
     drive(toy_job(run, pause_after=3), make)
     drive(toy_job(run), make)
     assert given == [None, Choices(path="choice 1"), Choices(path="choice 2")]
-    assert verify_run(run)["problems"] == []
+    assert verify_run(run).problems == []
 
 
 @pytest.mark.parametrize("starts", [(False, False), (False, True), (True, False)])
@@ -299,4 +299,4 @@ def test_bad_input_at_a_later_start_keeps_the_run(run):
     run_toy(run, pause_after=4)
     with pytest.raises(InputError):
         drive(toy_job(run), raising(InputError("The dataset has changed.")))
-    assert (run_status(run)["status"], steps_kept(run)) == ("paused", [2, 4])
+    assert (run_status(run).status, steps_kept(run)) == ("paused", [2, 4])

@@ -37,7 +37,7 @@ def test_the_best_is_sealed_between_timed_checkpoints_and_never_pruned(tmp_path,
 def test_the_best_can_be_the_final_model(tmp_path, keep):
     run_toy(tmp_path, keep=keep, best=("eval_loss", "min"), finish_with_best=True, toy=Toy(scores=SCORES))
     assert (tmp_path / "model/weights.txt").read_text() == state_after(3)
-    assert verify_run(tmp_path)["ok"]
+    assert verify_run(tmp_path).ok
 
 
 def test_a_damaged_best_is_never_made_the_model(tmp_path):
@@ -56,5 +56,5 @@ def test_a_run_can_leave_no_weights_and_still_resume_and_verify(tmp_path):
     run_toy(tmp_path, toy=Toy(scores=SCORES), **keys)
     assert steps_kept(tmp_path) == []
     assert not (tmp_path / "model").exists()
-    assert verify_run(tmp_path)["ok"]
-    assert require_finished(tmp_path)["weights_sha256"] == state_after(10)
+    assert verify_run(tmp_path).ok
+    assert require_finished(tmp_path).weights_sha256 == state_after(10)

@@ -36,11 +36,11 @@ def test_a_run_from_before_a_field_verifies_and_resumes_here_or_from_its_copy(
     earlier_release.undo()
     sealed = {name: content for name, (content, _) in contents(run / "seals").items()}
     assert not any(b"pass_tokens" in content for content in sealed.values())
-    assert verify_run(run)["problems"] == []
+    assert verify_run(run).problems == []
     if deleted:
         shutil.rmtree(run)
     assert run_toy(run, remote=remote)["weights_sha256"] == state_after(10)
-    assert verify_run(run)["problems"] == verify_run(remote)["problems"] == []
+    assert verify_run(run).problems == verify_run(remote).problems == []
     assert sealed == {name: (run / "seals" / name).read_bytes() for name in sealed}
     assert not list(run.glob("quarantine/*/checkpoints"))
 

@@ -26,7 +26,7 @@ def test_each_signal_seals_at_the_next_update_and_the_handlers_come_back(tmp_pat
 def test_more_signals_during_the_save_do_not_tear_it(tmp_path):
     hooks = {1: sending(signal.SIGINT), "save": sending(*PAUSE_SIGNALS)}
     assert run_toy(tmp_path, toy=Toy(hooks=hooks))["sealed_step"] == 1
-    assert verify_run(tmp_path)["ok"]
+    assert verify_run(tmp_path).ok
 
 
 def test_a_second_ctrl_c_later_on_stops_at_the_last_seal(tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_a_signal_while_loading_pauses_without_waiting_for_it(tmp_path):
         signal.raise_signal(signal.SIGTERM)
         raise AssertionError("loading went on")
 
-    assert drive(toy_job(tmp_path), load_for_ever)["status"] == run_status(tmp_path)["status"] == "paused"
+    assert drive(toy_job(tmp_path), load_for_ever)["status"] == run_status(tmp_path).status == "paused"
     assert run_toy(tmp_path)["weights_sha256"] == state_after(10)
 
 

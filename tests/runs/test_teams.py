@@ -58,15 +58,15 @@ def test_a_signal_to_one_worker_stops_all_on_one_step_and_another_count_resumes(
     assert {f"weights-{rank}.bin" for rank in range(3)} <= seal["files"].keys()
     assert [result["weights_sha256"] for result in on_team(tmp_path, 2)] == [state_after(10)] * 2
     assert events(tmp_path, "execution_changed")[0]["changes"] == ["workers: 3 -> 2"]
-    assert verify_run(tmp_path)["problems"] == []
+    assert verify_run(tmp_path).problems == []
 
 
 @pytest.mark.parametrize("moment", ["5", "'save'"])
 def test_an_error_on_one_worker_ends_all_and_is_recorded_as_the_cause(tmp_path, moment):
     results = on_team(tmp_path, 2, {1: f"{{{moment}: raising(ValueError('bad card'))}}"})
     assert [result["status"] for result in results] == [1, 1]
-    assert "Worker 1 failed: ValueError: bad card" in run_status(tmp_path)["error"]
-    assert verify_run(tmp_path)["ok"]
+    assert "Worker 1 failed: ValueError: bad card" in run_status(tmp_path).error
+    assert verify_run(tmp_path).ok
     assert run_toy(tmp_path)["weights_sha256"] == state_after(10)
 
 

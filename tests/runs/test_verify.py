@@ -20,7 +20,7 @@ def run(tmp_path):
 
 
 def found(run):
-    return [(problem["path"], problem["kind"]) for problem in verify_run(run)["problems"]]
+    return [(problem.path, problem.kind) for problem in verify_run(run).problems]
 
 
 def command(capsys, *arguments):
@@ -64,7 +64,7 @@ def test_an_extra_file_is_named(run, name):
 def test_a_removed_checkpoint_fails_verify_but_the_model_can_still_be_used(run):
     shutil.rmtree(run / "checkpoints/step-00000008")
     assert found(run) == [("checkpoints/step-00000008", "missing")]
-    assert require_finished(run)["steps"] == 10
+    assert require_finished(run).steps == 10
 
 
 def test_a_result_edited_to_another_status_is_named(run):
@@ -92,7 +92,7 @@ def test_a_seal_that_names_a_path_outside_its_folder_is_refused(run, name):
         run / "checkpoints/step-00000010/seal.json",
         lambda seal: seal["files"].update({name: {"size": 1, "sha256": ""}}),
     )
-    assert "outside its folder" in verify_run(run)["problems"][0]["detail"]
+    assert "outside its folder" in verify_run(run).problems[0].detail
 
 
 def test_a_seal_of_a_newer_format_asks_for_an_upgrade(run):
@@ -122,7 +122,7 @@ def test_replay_trains_a_stretch_again_and_leaves_the_run_alone(tmp_path, keep, 
 def test_replay_catches_sealed_weights_that_training_does_not_give(tmp_path):
     toy = Toy(hooks={9: lambda: setattr(toy, "state", "a cosmic ray")}, execution={"threads": 8})
     run_toy(tmp_path, toy=toy)
-    assert verify_run(tmp_path)["ok"]
+    assert verify_run(tmp_path).ok
     result = replay(tmp_path, lambda choices, _: Toy(choices, execution={"threads": 1}))
     paths = {problem["path"] for problem in result["problems"]}
     assert {"checkpoints/step-00000010/weights-0.bin", "metrics.jsonl"} <= paths
@@ -143,7 +143,8 @@ def test_a_mismatch_is_put_down_to_a_run_that_was_not_deterministic(tmp_path, ca
     run_toy(tmp_path, toy=toy, deterministic=False)
     replayed = replay(tmp_path, lambda choices, _: Toy(choices))
     assert (replayed["ok"], replayed["deterministic"], replayed["execution_changes"]) == (False, False, [])
-    monkeypatch.setattr(verification, "verify", lambda run, **_: verify_run(run) | {"ok": False, "replay": replayed})
+    verified = verify_run(tmp_path).to_json() | {"ok": False, "replay": replayed}
+    monkeypatch.setattr(verification, "verify", lambda *_, **__: verified)
     assert "ran with runtime.deterministic: false" in command(capsys, "verify", tmp_path, "--replay")[1]
     assert "not claimed: runtime.deterministic is false" in command(capsys, "status", tmp_path)[1]
 

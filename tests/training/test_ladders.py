@@ -77,13 +77,13 @@ def test_kills_before_at_and_after_a_boundary_end_with_the_bits_of_an_unbroken_r
         kills = [(end - 1, "logged", before), (end, "written", before), (end, "sealed", end), (end + 1, "logged", end)]
         for step, moment, sealed in kills[: 3 if end == 26 else 4]:
             train_until_killed(recipe, step, moment)
-            assert (run_status(run)["status"], training_lines(run)[-1]["step"]) == ("interrupted", step)
+            assert (run_status(run).status, training_lines(run)[-1]["step"]) == ("interrupted", step)
             resumes += [sealed] * bool(sealed)
     result = sealrun.train(recipe)
     assert [event["step"] for event in read_lines(run / "events.jsonl") if event["kind"] == "resumed"] == resumes
     assert (result["weights_sha256"], result["same_bits"]) == (unbroken[1]["weights_sha256"], True)
     assert (run / "metrics.jsonl").read_bytes() == (unbroken[0] / "metrics.jsonl").read_bytes()
-    assert sealrun.verify(run)["ok"] and run_status(run)["checkpoints"] == BOUNDARIES
+    assert sealrun.verify(run)["ok"] and run_status(run).checkpoints == BOUNDARIES
 
 
 def test_a_saved_plan_is_written_once_and_starts_only_with_its_go(tmp_path):

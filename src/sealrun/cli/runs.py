@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sealrun.cli.output import JsonFlag, show, table
 from sealrun.errors import counted
 from sealrun.storage import Json
+
+if TYPE_CHECKING:
+    from sealrun.runs.status import Status
 
 commands = typer.Typer()
 Run = Annotated[Path, typer.Argument(help="A run's folder.")]
@@ -20,7 +23,8 @@ def status(run: Run, as_json: JsonFlag = False) -> None:
     """Show where a run stands."""
     from sealrun.hosts.slurm import status_with_job
 
-    show(status_with_job(run), as_json, _describe_status)
+    found = status_with_job(run)
+    show(found.to_json(), as_json, lambda _: _describe_status(found))
 
 
 @commands.command()
@@ -42,36 +46,35 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _describe_status(status: Json) -> Iterator[str]:
-    state = status["status"]
-    yield f"{status['run']}: {state}, {status['steps']:,} of {status['total_updates']:,} updates"
-    numbers = {"loss": status["loss"], **(status.get("metrics") or {})}
-    best, left, job = status.get("best"), status["seconds_left"], status.get("slurm")
-    deterministic = status.get("execution", {}).get("deterministic", True)
+def _describe_status(status: "Status") -> Iterator[str]:
+    state = status.status
+    yield f"{status.run}: {state}, {status.steps:,} of {status.total_updates:,} updates"
+    numbers = {"loss": status.loss, **status.metrics}
+    best, left, job = status.best, status.seconds_left, status.slurm
+    deterministic = status.execution.get("deterministic", True)
     why_not_same = "see events.jsonl for what changed" if deterministic else "runtime.deterministic is false"
     facts = {
-        "plan": status["plan_id"],
+        "plan": status.plan_id,
         "slurm job": job and f"{job['id']} ({job['state']})",
-        "cause": status.get("error") or status.get("reason"),
+        "cause": status.error or status.reason,
         "metrics": ", ".join(f"{name} {value:.4g}" for name, value in numbers.items() if isinstance(value, float)),
-        "time": status.get("seconds")
-        and _duration(status["seconds"]) + (f", about {_duration(left)} left" if left else ""),
-        "deadline": state != "completed" and status.get("deadline"),
-        "remote": status["copy_problem"],
-        "starts": status["starts"],
-        "checkpoints": ", ".join(f"step {step}" for step in status["checkpoints"]) or "none",
-        "best": best and f"step {best['step']:,}",
-        "weights": status.get("weights_sha256"),
-        "same bits": status.get("same_bits") is False and f"not claimed: {why_not_same}",
+        "time": status.seconds and _duration(status.seconds) + (f", about {_duration(left)} left" if left else ""),
+        "deadline": state != "completed" and status.deadline,
+        "remote": status.copy_problem,
+        "starts": status.starts,
+        "checkpoints": ", ".join(f"step {step}" for step in status.checkpoints) or "none",
+        "best": best and f"step {best.step:,}",
+        "weights": status.weights_sha256,
+        "same bits": status.same_bits is False and f"not claimed: {why_not_same}",
     }
     yield from (f"  {name:<12}{value}" for name, value in facts.items() if value)
-    if len(status["stages"]) > 1:
-        rows = [(s["name"], s["tier"] or "", f"{s['done']:,} of {s['updates']:,}") for s in status["stages"]]
+    if len(status.stages) > 1:
+        rows = [(s.name, s.tier or "", f"{s.done:,} of {s.updates:,}") for s in status.stages]
         yield from ["", *table(["stage", "tier", "updates"], rows)]
-    if state != "completed" and status["events"]:
-        yield from ["", *(f"{event['time']}  {str(event['message']).splitlines()[0]}" for event in status["events"])]
+    if state != "completed" and status.events:
+        yield from ["", *(f"{event['time']}  {str(event['message']).splitlines()[0]}" for event in status.events)]
     if state in {"paused", "interrupted"} and not (job and job["queued"]):
-        yield f"\nThe command that started it goes on after step {max(status['checkpoints'], default=0):,}."
+        yield f"\nThe command that started it goes on after step {max(status.checkpoints, default=0):,}."
 
 
 def _describe_verification(result: Json) -> Iterator[str]:

@@ -16,6 +16,7 @@ from sealrun.plans.plan import Plan, read_plan
 from sealrun.runs.interfaces import Notify, Update
 from sealrun.runs.job import Job
 from sealrun.runs.layout import METRICS, PLAN
+from sealrun.runs.results import Result
 from sealrun.storage import Json, hash_value
 
 _TRIAL_INFO = Path("/run/determined/info/trial.json")
@@ -163,11 +164,11 @@ class DeterminedHost(CopyingHost):
             send(snapshot, FolderStore(path))
         self._published, self._latest = step, storage_id
 
-    def settle(self, result: Json) -> Json:
-        step = result.get("sealed_step", 0)
+    def settle(self, result: Result) -> Json:
+        step = result.sealed_step
         self._progress.submit(self._report_progress, step).result()
         published = step == max(self._published, 0)
-        if result["status"] != "paused" or not published or not self.pause_reason():
+        if result.status != "paused" or not published or not self.pause_reason():
             return {}
         self._core.preempt.acknowledge_preemption_signal()
         return {"preemption_acknowledged": True}

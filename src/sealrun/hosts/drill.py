@@ -27,8 +27,9 @@ from sealrun.runs.driver import drive
 from sealrun.runs.job import Job
 from sealrun.runs.lock import is_live
 from sealrun.runs.logs import RunningDigest, encode, last_lines, read_lines
+from sealrun.runs.results import is_completed, read_result
 from sealrun.runs.signals import Signals, catch_signals
-from sealrun.runs.verify import stored_result, verify_run
+from sealrun.runs.verify import verify_run
 from sealrun.settings import Section
 from sealrun.storage import Json, read_json
 
@@ -150,7 +151,7 @@ def drill_on_slurm(drill: Drill, settings: SlurmSettings, say: Callable[[str], N
         time.sleep(3)
     seen = len(list((drill.folder / layout.SLURM).glob("seen-by-*")))
     unseen = [f"Not every node could see {drill.folder}."] if seen < settings.nodes - 1 else []
-    if stored_result(drill.folder).get("status") != "completed":
+    if not is_completed(drill.folder):
         unseen.append(f"Job {job['id']} left the queue unfinished. Read {log}; the cluster must allow requeuing.")
     return verdict(drill, unseen)
 
@@ -174,7 +175,7 @@ def verdict(drill: Drill, problems: list[str]) -> Json:
     unbroken, log = Chain(), RunningDigest()
     for step in range(1, drill.steps + 1):
         log.add(encode(unbroken.advance(step).logs[layout.METRICS]))
-    state, allocations = stored_result(drill.folder).get("state"), _allocations(drill.folder)
+    state, allocations = getattr(read_result(drill.folder), "state", None), _allocations(drill.folder)
     if state is None:
         problems = problems or ["The chain did not finish."]
     else:
@@ -185,7 +186,7 @@ def verdict(drill: Drill, problems: list[str]) -> Json:
             "The chain never resumed from a checkpoint.": any(allocation["from_step"] for allocation in allocations),
         }
         problems = problems + [problem for problem, holds in checks.items() if not holds]
-        problems += [f"{problem['path']} is {problem['kind']}." for problem in verify_run(drill.folder)["problems"]]
+        problems += [f"{problem.path} is {problem.kind}." for problem in verify_run(drill.folder).problems]
     events = read_lines(drill.folder / layout.EVENTS)
     problems = problems + list({event["message"]: None for event in events if event["kind"] == "copy_failed"})
     return {

@@ -16,6 +16,7 @@ from sealrun.runs.host import Host
 from sealrun.runs.interfaces import Notify, Update
 from sealrun.runs.job import Job
 from sealrun.runs.layout import PLAN
+from sealrun.runs.results import Result
 from sealrun.storage import Json
 
 
@@ -84,7 +85,7 @@ class Several(Host):
         for host in self._hosts:
             host.flush()
 
-    def settle(self, result: Json) -> Json:
+    def settle(self, result: Result) -> Json:
         return {key: value for host in self._hosts for key, value in host.settle(result).items()}
 
     def close(self) -> None:

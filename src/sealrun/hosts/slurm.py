@@ -14,8 +14,9 @@ from sealrun.runs.host import Host
 from sealrun.runs.job import Job
 from sealrun.runs.lock import take_lock
 from sealrun.runs.logs import read_lines
-from sealrun.runs.status import run_status
-from sealrun.runs.verify import require_finished, stored_result
+from sealrun.runs.results import is_completed
+from sealrun.runs.status import Status, run_status
+from sealrun.runs.verify import require_finished
 from sealrun.storage import Json, read_json, timestamp, write_json, write_text
 
 _SUBMISSION = "job.json"
@@ -121,8 +122,8 @@ def batch_script(job: Job, settings: SlurmSettings, command: Sequence[str]) -> s
 def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:
     """Refuses now, and not after a wait in the queue, what the run would refuse. A finished run gives its result."""
     admission.require_own_folder(job)
-    if stored_result(job.folder).get("status") == "completed":
-        return require_finished(job.folder)
+    if is_completed(job.folder):
+        return require_finished(job.folder).to_json()
     script, logs = batch_script(job, settings, command), job.folder / layout.SLURM
     admission.require_startable(job)
     lock = take_lock(job.folder)
@@ -151,8 +152,8 @@ def slurm_status(run: Path) -> Json | None:
     return job_state(max(jobs)[1]) if jobs else None
 
 
-def status_with_job(run: Path) -> Json:
-    return run_status(run, planned=_submission(run)) | {"slurm": slurm_status(run)}
+def status_with_job(run: Path) -> Status:
+    return run_status(run, planned=_submission(run)).model_copy(update={"slurm": slurm_status(run)})
 
 
 class SlurmHost(Host):

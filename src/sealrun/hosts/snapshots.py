@@ -10,9 +10,9 @@ from sealrun.runs import layout
 from sealrun.runs.checkpoints import protected
 from sealrun.runs.job import Job
 from sealrun.runs.layout import CHECKPOINTS, EVENTS, PLAN, RECORD, RESULT, SEAL, SEALS
+from sealrun.runs.results import is_completed
 from sealrun.runs.resume import sealed_chain
 from sealrun.runs.seals import CheckpointSeal, Damaged, FinalSeal, RunRecord, Seal, parse_stamped, read_stamped
-from sealrun.runs.verify import stored_result
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def take_snapshot(job: Job) -> Snapshot:
     run, final = job.folder, None
     seals = sealed_chain(run, job.plan_id, layout.steps_in(run / CHECKPOINTS))
     steps = protected(job, seals) | set(sorted(seals)[-1:])
-    if stored_result(run).get("status") == "completed":
+    if is_completed(run):
         final = read_stamped(FinalSeal, run, run / SEAL)
         steps = seals.keys() & final.checkpoints
     return Snapshot(run, read_stamped(RunRecord, run, run / RECORD), [seals[step] for step in sorted(steps)], final)

@@ -20,6 +20,7 @@ from sealrun.plans.cluster import CheckpointSettings
 from sealrun.runs import layout
 from sealrun.runs.interfaces import Choices, Progress, Update
 from sealrun.runs.job import Goal, Job
+from sealrun.runs.results import Result
 from sealrun.runs.session import Session
 from sealrun.storage import Json
 from sealrun.training.machine import hardware
@@ -70,13 +71,13 @@ class SealCallback(TrainerCallback):  # type: ignore[misc]
                 with _own_saving(args):
                     script = _Script(trainer, session)
                     script.run(lambda checkpoint: type(trainer).train(trainer, checkpoint, None, *more, **options))
-        if (result := session.result).get("status") != "completed":
+        if not (result := session.result) or result.status != "completed":
             raise SystemExit(PAUSED_EXIT_STATUS)
-        if best := result["best"]:
-            trainer.state.best_global_step = best["step"]
-            trainer.state.best_model_checkpoint = str(layout.checkpoint_path(self.folder, best["step"]))
-        metrics = result["trainer_metrics"]
-        return TrainOutput(result["steps"], metrics.get("train_loss", math.nan), dict(metrics))
+        if best := result.best:
+            trainer.state.best_global_step = best.step
+            trainer.state.best_model_checkpoint = str(layout.checkpoint_path(self.folder, best.step))
+        metrics = result.to_json()["trainer_metrics"]
+        return TrainOutput(result.steps, metrics.get("train_loss", math.nan), dict(metrics))
 
     def _check(self, resume: Any, trial: Any) -> None:
         output = self.folder.parent
@@ -124,7 +125,7 @@ class _Script(Sealing):
         self.execution = hardware(args.device) | {"per_device_train_batch_size": args.per_device_train_batch_size}
         self._output: Any = None
 
-    def run(self, train: Callable[[str | None], object]) -> Json:
+    def run(self, train: Callable[[str | None], object]) -> Result:
         def keep_output(checkpoint: str | None) -> None:
             self._output = train(checkpoint)
 

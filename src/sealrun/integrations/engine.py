@@ -19,6 +19,7 @@ from sealrun.runs.driver import supervise
 from sealrun.runs.host import Host
 from sealrun.runs.interfaces import Progress, Update
 from sealrun.runs.job import Job
+from sealrun.runs.results import Result
 from sealrun.runs.session import Session
 from sealrun.storage import Json
 from sealrun.training.objectives.base import Objective, Setting
@@ -31,7 +32,7 @@ def drive_trl(job: Job, plan: Plan, *, host: Host, workers: Workers, progress: P
     """As `runs.driver.drive`."""
     session = Session(job, host=host, team=workers, progress=progress)
 
-    def run() -> Json:
+    def run() -> Result:
         try:
             with session.signals.at_once() if workers.size == 1 else nullcontext():
                 training = _TrlTraining(plan, workers, session.choices, session.notify)

@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 
 from sealrun.integrations.restoring import require_restored, saving_under_own_names, skip_epochs, write_samples
 from sealrun.runs.interfaces import Stepper
+from sealrun.runs.results import Result
 from sealrun.runs.session import Session
-from sealrun.storage import Json
 
 
 class _Leave(BaseException):
@@ -29,7 +29,7 @@ class Sealing(TrainerCallback):  # type: ignore[misc]
         self._due = self._epoch_is_over = False
         self._pause: str | None = None
 
-    def run(self, train: Callable[[str | None], object]) -> Json:
+    def run(self, train: Callable[[str | None], object]) -> Result:
         """`train` takes the checkpoint to resume from. Returns the content of result.json, completed or paused."""
         session = self.session
         with saving_under_own_names(self.trainer.model):

@@ -18,7 +18,8 @@ from sealrun.plans.rehearsal import Kind, cluster_workers, derive, production_wo
 from sealrun.runs import layout
 from sealrun.runs.interfaces import Progress, Timing, Update
 from sealrun.runs.logs import read_lines
-from sealrun.runs.verify import stored_result, verify_run
+from sealrun.runs.results import read_result
+from sealrun.runs.verify import verify_run
 from sealrun.storage import Json, read_json, write_json
 
 FORMAT = 1
@@ -161,20 +162,20 @@ def _all_timings(folder: Path, new: dict[int, Timing]) -> dict[int, Timing]:
 
 
 def _where_it_failed(plan: Plan) -> str:
-    result = stored_result(plan.folder)
-    if result.get("status") != "failed" or not result["execution"]:
+    result = read_result(plan.folder)
+    if not result or result.status != "failed" or not result.execution:
         return "before its first update"
-    if result["steps"] == plan.total_updates:
+    if result.steps == plan.total_updates:
         return "after its last update"
-    return f"in stage {plan.stages[locate(plan, result['steps'] + 1)[0]].name}"
+    return f"in stage {plan.stages[locate(plan, result.steps + 1)[0]].name}"
 
 
 def _problems(rehearsal: Rehearsal) -> list[str]:
     plan, report = rehearsal.plan, verify_run(rehearsal.plan.folder)
-    problems = [f"{problem['path']}: {problem['kind']}" for problem in report["problems"]]
+    problems = [f"{problem.path}: {problem.kind}" for problem in report.problems]
     if len(plan.stages) > 1:
         ends = zip(plan.stages, accumulate(stage.updates for stage in plan.stages), strict=True)
-        problems += [f"no checkpoint ends stage {s.name}" for s, end in ends if end not in report["checkpoints"]]
+        problems += [f"no checkpoint ends stage {s.name}" for s, end in ends if end not in report.checkpoints]
     if rehearsal.kind == "smoke" and not _resumes(plan):
         problems.append("it never resumed from a checkpoint")
     return problems

@@ -17,7 +17,7 @@ from sealrun.storage import Json, read_json
 
 
 def verify(folder: Path, *, replay: bool = False) -> Json:
-    result = verify_run(folder)
+    result = verify_run(folder).to_json()
     if not (replay and result["ok"]):
         return result
     if "recipe" not in read_json(folder / layout.PLAN):

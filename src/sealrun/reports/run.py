@@ -25,8 +25,7 @@ from sealrun.reports.page import (
 )
 from sealrun.runs import layout
 from sealrun.runs.logs import read_lines
-from sealrun.runs.seals import Problem
-from sealrun.runs.status import run_status
+from sealrun.runs.status import Status, run_status
 from sealrun.runs.verify import verify_run
 from sealrun.storage import Json, read_json
 
@@ -42,8 +41,8 @@ _MOST_EVENTS = 500
 def run_page(folder: Path) -> str:
     status, plan = run_status(folder), read_json(folder / layout.PLAN, newest_format=1)
     events, curves = list(read_lines(folder / layout.EVENTS)), _curves(folder)
-    ends = list(accumulate(stage["updates"] for stage in status["stages"]))
-    spans = [(stage["name"], end - stage["updates"], end) for stage, end in zip(status["stages"], ends, strict=True)]
+    ends = list(accumulate(stage.updates for stage in status.stages))
+    spans = [(stage.name, end - stage.updates, end) for stage, end in zip(status.stages, ends, strict=True)]
     restarts = [event.get("step", 0) for event in events if event.get("kind") in ("started", "resumed")][1:]
     return page(
         "Run",
@@ -57,32 +56,32 @@ def run_page(folder: Path) -> str:
     )
 
 
-def _headline(status: Json, restarts: int) -> Block:
-    final = status.get("metrics") or {}
+def _headline(status: Status, restarts: int) -> Block:
     return tiles(
         {
-            "Status": status["status"],
-            "Updates": f"{status['steps']:,} of {status['total_updates']:,}",
-            "Last loss": status["loss"],
-            "Held-out loss": final.get("eval_loss"),
-            "Held-out score": final.get("eval_score"),
-            "Tokens": status.get("tokens") or None,
-            "Training time": duration(status.get("seconds")),
+            "Status": status.status,
+            "Updates": f"{status.steps:,} of {status.total_updates:,}",
+            "Last loss": status.loss,
+            "Held-out loss": status.metrics.get("eval_loss"),
+            "Held-out score": status.metrics.get("eval_score"),
+            "Tokens": status.tokens or None,
+            "Training time": duration(status.seconds),
             "Restarts": restarts,
         }
     )
 
 
-def _notices(folder: Path, status: Json) -> Iterator[Block]:
+def _notices(folder: Path, status: Status) -> Iterator[Block]:
     verified = verify_run(folder)
-    if problems := [str(Problem(**problem)) for problem in verified["problems"]]:
+    if problems := list(map(str, verified.problems)):
         yield notice("\n".join(["The run does not match its seals, so this page may mislead:", *problems]), "bad")
-    elif verified["seals"]:
-        yield notice(f"The run matches its seals, up to update {verified['steps']:,}.", "good")
-    if error := status.get("error"):
+    elif verified.seals:
+        yield notice(f"The run matches its seals, up to update {verified.steps:,}.", "good")
+    if error := status.error:
         yield notice(error, "bad")
-    if status.get("same_bits") is False:
-        yield notice("The way of running changed between starts, so an unbroken run could end with other bits.")
+    if status.same_bits is False:
+        cause = "The way of running changed between starts, or runtime.deterministic was false"
+        yield notice(f"{cause}, so an unbroken run could end with other bits.")
 
 
 def _curves(folder: Path) -> Curves:
@@ -110,24 +109,24 @@ def _charts(curves: Curves, restarts: list[int], spans: list[tuple[str, int, int
     yield side_by_side(*charts) or paragraph("Nothing has been logged yet.")
 
 
-def _stages(plan: Json, status: Json, curves: Curves, spans: list[tuple[str, int, int]]) -> Block:
+def _stages(plan: Json, status: Status, curves: Curves, spans: list[tuple[str, int, int]]) -> Block:
     def last(name: str, start: int, end: int) -> float | None:
         return next((value for step, value in reversed(curves.get(name, {}).items()) if start < step <= end), None)
 
     rows = [
         {
             "Stage": name,
-            "Tier": stage["tier"],
+            "Tier": stage.tier,
             "Updates": f"{start + 1:,} to {end:,}",
-            "Done": f"{stage['done']:,} of {stage['updates']:,}",
+            "Done": f"{stage.done:,} of {stage.updates:,}",
             "Rows": planned.get("rows"),
             "Presentations": planned.get("presentations"),
             "Audio hours": planned.get("audio_hours"),
             "Last loss": last("loss", start, end),
             "Held-out loss": last("eval_loss", start, end),
-            "Checkpoint": end in status["checkpoints"],
+            "Checkpoint": end in status.checkpoints,
         }
-        for stage, planned, (name, start, end) in zip(status["stages"], plan["stages"], spans, strict=True)
+        for stage, planned, (name, start, end) in zip(status.stages, plan["stages"], spans, strict=True)
     ]
     header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     return table(header, ([row[name] for name in header] for row in rows))
@@ -149,23 +148,27 @@ def _events(events: list[Json]) -> Iterator[Block]:
     yield table(["Time (UTC)", "Update", "Event", "What happened"], rows[-_MOST_EVENTS:])
 
 
-def _provenance(plan: Json, status: Json) -> Iterator[Block]:
-    hashes = {"Plan id": "plan_id", "Initial weights": "initial_weights_sha256", "Final weights": "weights_sha256"}
-    definition, environment = plan.get("definition", {}), status.get("environment") or plan.get("environment", {})
+def _provenance(plan: Json, status: Status) -> Iterator[Block]:
+    hashes = {
+        "Plan id": status.plan_id,
+        "Initial weights": status.initial_weights_sha256,
+        "Final weights": status.weights_sha256,
+    }
+    definition, environment = plan.get("definition", {}), status.environment or plan.get("environment", {})
     yield facts(
-        {name: code(status[key]) for name, key in hashes.items() if status.get(key)}
+        {name: code(digest) for name, digest in hashes.items() if digest}
         | {
             "Sealrun's source": code(environment.get("sealrun_source")),
             "Method": definition.get("method"),
             "Seed": str(definition["seed"]) if "seed" in definition else None,
-            "Trained parameters": status.get("trained_parameters"),
-            "Peak memory": _gibibytes(status.get("peak_memory_bytes")),
-            "Peak device memory": _gibibytes(status.get("peak_device_memory_bytes")),
-            "Final model from update": status.get("model_step"),
-            "Started (UTC)": _moment(status.get("started")),
-            "Finished (UTC)": _moment(status.get("finished")),
+            "Trained parameters": status.trained_parameters,
+            "Peak memory": _gibibytes(status.peak_memory_bytes),
+            "Peak device memory": _gibibytes(status.peak_device_memory_bytes),
+            "Final model from update": status.model_step,
+            "Started (UTC)": _moment(status.started),
+            "Finished (UTC)": _moment(status.finished),
             "Libraries": _listed({name: version for name, version in environment.items() if name != "sealrun_source"}),
-            "Execution": _listed(status.get("execution") or {}),
+            "Execution": _listed(status.execution),
         }
     )
     inputs = [[role, name, code(digest)] for role, name, digest in _inputs(plan)]

@@ -46,7 +46,7 @@ def sweep_page(sweep: Sweep) -> str:
     return page(
         "Sweep",
         sweep.root.name,
-        _headline(summary, duration(sum(map(_seconds, found.results)))),
+        _headline(summary, duration(sum(result.seconds for result in found.results if result))),
         verdict,
         *_ranking(summary),
         section("Failures", table(["Check", "Run", "What was found"], failures)),
@@ -81,11 +81,6 @@ def short_labels(groups: list[Json]) -> list[str]:
     keys = varying_keys(groups) or list(groups[0]["settings"])
     names = dict(zip(short_names(keys), keys, strict=True))
     return [describe({name: group["settings"][key] for name, key in names.items()}) for group in groups]
-
-
-def _seconds(result: Json) -> float:
-    """The result may be one that failed the audit, and so hold anything."""
-    return seconds if isinstance(seconds := result.get("seconds"), int | float) else 0.0
 
 
 def _headline(summary: Json, time: str | None) -> Block:
@@ -209,7 +204,7 @@ def _provenance(sweep: Sweep, summary: Json, found: Findings) -> Iterator[Block]
             *map(spell, cell.settings.values()),
             record.value,
             record.note or state,
-            duration(_seconds(result)),
+            duration(result.seconds if result else None),
         ]
         for cell, record, state, result in zip(sweep.cells, found.records, found.states, found.results, strict=True)
     )

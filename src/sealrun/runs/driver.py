@@ -6,6 +6,7 @@ from contextlib import closing, nullcontext
 from sealrun.runs.host import Host
 from sealrun.runs.interfaces import MakeStepper, NotBegun, Progress, Team
 from sealrun.runs.job import Job
+from sealrun.runs.results import Result
 from sealrun.runs.session import Session
 from sealrun.storage import Json
 
@@ -23,22 +24,22 @@ def drive(
     return supervise(session, lambda: _run(session, make_stepper))
 
 
-def supervise(session: Session, run: Callable[[], Json]) -> Json:
+def supervise(session: Session, run: Callable[[], Result]) -> Json:
     """Opens the session, calls `run` unless it is finished, and ends it however that goes."""
     with closing(session):
         try:
             try:
                 session.open()
-                return session.result or run()
+                return (session.result or run()).to_json()
             except KeyboardInterrupt as interruption:
-                return session.interrupt(interruption)
+                return session.interrupt(interruption).to_json()
         except Exception as error:
             if (problem := session.fail(error)) is error:
                 raise
             raise problem from error
 
 
-def _run(session: Session, make_stepper: MakeStepper) -> Json:
+def _run(session: Session, make_stepper: MakeStepper) -> Result:
     # Several workers load in step with each other, so one of them cannot just leave.
     with session.signals.at_once() if session.team.size == 1 else nullcontext():
         stepper = make_stepper(session.choices, session.notify)

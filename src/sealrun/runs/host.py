@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sealrun.runs.interfaces import Notify, Update
+from sealrun.runs.results import Result
 from sealrun.storage import Json
 
 
@@ -46,7 +47,7 @@ class Host:
     def flush(self) -> None:
         """Waits until what was published has arrived, or has failed to."""
 
-    def settle(self, result: Json) -> Json:
+    def settle(self, result: Result) -> Json:
         """The run has paused or completed, and is flushed. What this returns is added to the result."""
         return {}
 

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock
 
@@ -23,6 +24,7 @@ from sealrun.runs.job import Job
 from sealrun.runs.lock import take_lock
 from sealrun.runs.logs import Logs, RunningDigest
 from sealrun.runs.pace import Pace, deadline_of, iso, require_time_left
+from sealrun.runs.results import Best, Result, is_completed, read_result
 from sealrun.runs.seals import (
     FORMAT,
     CheckpointSeal,
@@ -33,7 +35,7 @@ from sealrun.runs.seals import (
     entries,
     read_checkpoint,
 )
-from sealrun.runs.verify import require_finished, stored_result
+from sealrun.runs.verify import require_finished
 from sealrun.storage import Json, hash_file, sync, timestamp, write_json, write_text
 
 
@@ -55,7 +57,7 @@ class Keeper:
         self._results = threading.Lock()
         self._save_began = 0.0
 
-    def open(self) -> Json | None:
+    def open(self) -> Result | None:
         """Takes the folder and brings it to its newest whole checkpoint. A finished run gives its result."""
         admission.require_own_folder(self.job)
         self._host.open(self.events.notify)
@@ -71,17 +73,17 @@ class Keeper:
         self._admit(found)
         resume.roll_back(self.run, found, self.events.notify)
         self._take_up(found.seal)
-        if not stored_result(self.run):
+        if not read_result(self.run):
             self.write_result("running")
         self._host.publish()
         require_time_left(self.record)
         return None
 
-    def _finished(self) -> Json | None:
-        if stored_result(self.run).get("status") != "completed":
+    def _finished(self) -> Result | None:
+        if not is_completed(self.run):
             return None
         result = require_finished(self.run)
-        self.events.step = result["steps"]
+        self.events.step = result.steps
         self.events.start_recording()  # its copy may yet have to catch up
         return result
 
@@ -223,44 +225,45 @@ class Keeper:
                 self.same_bits = False
         return None
 
-    def result(self, status: str, **more: object) -> Json:
+    def result(self, status: str, **more: Any) -> Result:
         best = ranked(list(self._present.values()), self.job.best)
         deadline = deadline_of(self.record)
-        return {
-            "format": FORMAT,
-            "status": status,
-            "plan_id": self.job.plan_id,
-            "steps": self.step,
-            "total_updates": self.job.total,
-            "sealed_step": self.newest.step if self.newest else 0,
-            "tokens": int(self.tokens),
-            "seconds": round(self.seconds, 3),
-            "peak_memory_bytes": self.peak_memory,
-            "started": iso(self.record.started),
-            "finished": timestamp() if status == "completed" else None,
-            "deadline": deadline and iso(deadline),
-            "best": {"step": best[0].step, "metrics": best[0].evaluation} if best else None,
-            "same_bits": self.same_bits,
-            "environment": self.record.environment,
-            "execution": self.execution,
+        return Result(
+            format=FORMAT,
+            status=status,
+            plan_id=self.job.plan_id,
+            steps=self.step,
+            total_updates=self.job.total,
+            sealed_step=self.newest.step if self.newest else 0,
+            tokens=int(self.tokens),
+            seconds=round(self.seconds, 3),
+            peak_memory_bytes=self.peak_memory,
+            started=iso(self.record.started),
+            finished=timestamp() if status == "completed" else None,
+            deadline=iso(deadline) if deadline else None,
+            best=Best(step=best[0].step, metrics=best[0].evaluation) if best else None,
+            same_bits=self.same_bits,
+            environment=self.record.environment,
+            execution=self.execution,
             **more,
-        }
+        )
 
-    def write_result(self, status: str, **more: object) -> Json:
+    def write_result(self, status: str, **more: Any) -> Result:
         with self._results:
             self._require_folder()
             result = self.result(status, **more)
-            write_json(self.run / layout.RESULT, result)
+            write_json(self.run / layout.RESULT, result.to_json())
         return result
 
-    def complete(self, part: Json, peak_memory: int) -> Json:
+    def complete(self, part: Json, peak_memory: int) -> Result:
         """Writes the last seal, and then the result that it covers: only that makes the run complete."""
         assert self.newest and self.newest.step == self.job.total
         self._require_folder()
         self._host.flush()
         self.prune()
         self.peak_memory = max(self.peak_memory, peak_memory)
-        text = json.dumps(self.result("completed") | part, indent=2, allow_nan=False) + "\n"
+        text = json.dumps(self.result("completed").to_json() | part, indent=2, allow_nan=False) + "\n"
+        result = Result.model_validate(json.loads(text))
         self.events.write("completed", f"Completed {self.step:,} updates.")
         sync(self.run / layout.EVENTS)
         names = [layout.RECORD, *(f"{layout.MODEL}/{name}" for name in entries(self.run / layout.MODEL))]
@@ -276,7 +279,7 @@ class Keeper:
         ).write(self.run / layout.SEAL)
         write_text(self.run / layout.RESULT, text)
         self.prune(finished=True)
-        return dict(json.loads(text))
+        return result
 
     def refuse(self, error: InputError) -> None:
         """A run that never began leaves nothing behind, so that a corrected recipe can use its folder."""

@@ -25,6 +25,7 @@ from sealrun.runs.interfaces import Alone, Choices, Diverged, Progress, Team, Up
 from sealrun.runs.job import Job
 from sealrun.runs.keeper import Keeper
 from sealrun.runs.pace import DeadlinePassed, require_time_left
+from sealrun.runs.results import Result
 from sealrun.runs.signals import catch_signals
 from sealrun.storage import Json, staged
 
@@ -51,7 +52,7 @@ class Session:
         self._cleanup = ExitStack()
         self._told_everyone: BaseException | None = None
         self.notify = self._events.notify
-        self.result: Json = {}
+        self.result: Result | None = None
         self.step = 0
         self.choices: Choices | None = None
 
@@ -80,17 +81,17 @@ class Session:
         if self._leads:
             # The host's client may have put handlers of its own in place of ours.
             self._cleanup.enter_context(catch_signals())
-        if self.result:
+        if finished := self.result:
             self._progress.say(f"{self.job.folder} is already finished. Nothing was changed.")
-            self._end(lambda: self.result)
+            self._end(lambda: finished)
 
-    def _open(self, plan_ids: set[str]) -> tuple[Json, int, Choices | None]:
+    def _open(self, plan_ids: set[str]) -> tuple[Result | None, int, Choices | None]:
         if len(plan_ids) > 1:  # under torchrun or srun, each worker plans by itself
             raise SealrunError(
                 "The workers arrived at different plans, so nothing was run.\n"
                 "Check that every machine sees the same recipe, inputs and stores, and run the same command again."
             )
-        return self._keeper.open() or {}, self._keeper.step, self._keeper.record.choices
+        return self._keeper.open(), self._keeper.step, self._keeper.record.choices
 
     @property
     def checkpoint(self) -> Path | None:
@@ -146,15 +147,15 @@ class Session:
         peak = max(self.team.gather(_peak_memory()))
         self._lead(lambda: self._keeper.commit_checkpoint(partial, peak))
 
-    def pause(self, reason: str) -> Json:
+    def pause(self, reason: str) -> Result:
         """Ends the invocation. It raises if the run's deadline has passed."""
         return self._end(lambda: self._pause(reason))
 
-    def _pause(self, reason: str) -> Json:
+    def _pause(self, reason: str) -> Result:
         self._keeper.sealer.wait()
         require_time_left(self._keeper.record)
         result = self._keeper.write_result("paused", reason=reason)
-        where = f"step {result['sealed_step']:,} of {self.job.total:,}"
+        where = f"step {result.sealed_step:,} of {self.job.total:,}"
         self.notify("paused", f"Paused at {where} ({reason}). The same command goes on from there.", reason=reason)
         return result
 
@@ -167,7 +168,7 @@ class Session:
         best = self._lead(self._last_checks)
         return self.job.folder / best if best else None
 
-    def finish(self, write: Callable[[Path | None, Path | None], Json]) -> Json:
+    def finish(self, write: Callable[[Path | None, Path | None], Json]) -> Result:
         """`write` is as `Stepper.finish`. The last update must be sealed."""
         best = self.best_checkpoint()
         with ExitStack() as staging:
@@ -192,25 +193,25 @@ class Session:
         partial.mkdir()
         return partial.name
 
-    def _end(self, conclude: Callable[[], Json]) -> Json:
+    def _end(self, conclude: Callable[[], Result]) -> Result:
         """The other workers wait for the last upload, since a launcher ends all of us when one exits."""
 
-        def concluded() -> Json:
+        def concluded() -> Result:
             self.result = conclude()
             self._host.publish()
             self._host.flush()
-            if self.result["status"] == "paused":
+            if self.result.status == "paused":
                 self._keeper.prune()
-            return self.result | self._host.settle(self.result)
+            return self.result.model_copy(update=self._host.settle(self.result))
 
         self.result = self._lead(concluded)
         return self.result
 
-    def interrupt(self, error: KeyboardInterrupt) -> Json:
+    def interrupt(self, error: KeyboardInterrupt) -> Result:
         """Pauses at the last seal, without the other workers, which may be anywhere."""
         reason = self.signals.received or "SIGINT"
         if not (self._leads and self._keeper.admitted):
-            return {"status": "paused", "plan_id": self.job.plan_id, "reason": reason}
+            return Result(status="paused", plan_id=self.job.plan_id, reason=reason)
         self._keeper.sealer.abandon(error)
         if not self.result:
             self.result = self._pause(reason)
@@ -224,7 +225,7 @@ class Session:
             if error is not self._told_everyone:
                 failures.leave_cause(self.job.folder, self.team.rank, problem)
             return problem
-        if not keeper.admitted or self.result.get("status") == "completed":
+        if not keeper.admitted or (self.result and self.result.status == "completed"):
             return problem
         if problem is not error:
             problem = failures.first_cause(self.job.folder) or problem

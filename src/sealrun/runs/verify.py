@@ -1,7 +1,7 @@
 """Checks a run's folder against its seals."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError
@@ -9,6 +9,7 @@ from sealrun.runs import layout
 from sealrun.runs.layout import CHECKPOINTS, EVENTS, MODEL, PLAN, RECORD, RESULT, SEAL, SEALS
 from sealrun.runs.lock import is_live
 from sealrun.runs.logs import RunningDigest, log_names
+from sealrun.runs.results import Result, read_result
 from sealrun.runs.seals import (
     CheckpointSeal,
     Damaged,
@@ -24,29 +25,39 @@ from sealrun.runs.seals import (
 from sealrun.storage import Json, hash_file, read_json
 
 
-def stored_result(run: Path) -> Json:
-    """result.json, or nothing if it is absent or torn."""
-    try:
-        return read_json(run / RESULT)
-    except InputError:
-        return {}
+@dataclass(frozen=True)
+class Verification:
+    run: str
+    plan_id: str
+    finished: bool
+    steps: int
+    seals: int
+    checkpoints: list[int]
+    problems: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> Json:
+        return {"ok": self.ok, "status": "verified" if self.ok else "failed", **asdict(self)}
 
 
-def require_finished(folder: Path) -> Json:
+def require_finished(folder: Path) -> Result:
     """The result of a completed run whose plan, result and model match its last seal."""
     layout.require_run(folder)
-    result = stored_result(folder)
-    if result.get("status") != "completed" and (result or not (folder / SEAL).exists()):
+    result = read_result(folder)
+    status = result.status if result else "not started"
+    if status != "completed" and (result or not (folder / SEAL).exists()):
         raise InputError(
-            f"{folder} is not finished (status: {result.get('status', 'not started')}). "
-            "Run `sealrun train` on its recipe to finish it."
+            f"{folder} is not finished (status: {status}). Run `sealrun train` on its recipe to finish it."
         )
     try:
         seal = read_stamped(FinalSeal, folder, folder / SEAL)
         problems = _check_plan(folder, seal) + _check_final_files(folder, seal)
     except Damaged as damage:
         problems = damage.problems
-    if problems:
+    if problems or not result:
         raise SealrunError(
             "\n  ".join([f"{folder} no longer matches its seal:", *map(str, problems)])
             + f"\nRestore it from a copy, or remove its {RESULT} and train again: that writes the model anew."
@@ -54,32 +65,30 @@ def require_finished(folder: Path) -> Json:
     return result
 
 
-def verify_run(folder: Path) -> Json:
-    """Names every changed, missing and extra file. `ok` says whether there is none."""
+def verify_run(folder: Path) -> Verification:
+    """Names every changed, missing and extra file."""
     layout.require_run(folder)
-    result, live = stored_result(folder), is_live(folder)
+    result, live = read_result(folder), is_live(folder)
     check = _Check(folder)
     check.read_chain()
     check.checkpoints(live)
     # The last seal is written just before the result, so a kill can leave it beside an older result.
-    if result.get("status") == "completed" or ((folder / SEAL).exists() and not live and not check.was_cut_off(result)):
+    cut_off = result and result.status in {"running", "paused", "failed"} and not result.weights_sha256
+    if (result and result.status == "completed") or ((folder / SEAL).exists() and not live and not cut_off):
         check.final()
     elif check.chain and (newest := max(check.chain)) not in check.present:
         check.problems.append(Problem(f"{CHECKPOINTS}/{layout.step_name(newest)}", "missing"))
     check.links_and_logs()
     check.top_level()
-    problems = list(dict.fromkeys(check.problems))
-    return {
-        "ok": not problems,
-        "status": "failed" if problems else "verified",
-        "run": str(folder),
-        "plan_id": check.plan_id,
-        "finished": check.last is not None,
-        "steps": max(check.chain, default=0),
-        "seals": len(check.seals),
-        "checkpoints": check.present,
-        "problems": [asdict(problem) for problem in problems],
-    }
+    return Verification(
+        run=str(folder),
+        plan_id=check.plan_id,
+        finished=check.last is not None,
+        steps=max(check.chain, default=0),
+        seals=len(check.seals),
+        checkpoints=check.present,
+        problems=list(dict.fromkeys(check.problems)),
+    )
 
 
 def _check_plan(run: Path, seal: Seal) -> list[Problem]:
@@ -144,9 +153,6 @@ class _Check:
                 self.problems.append(Problem(copy, "missing"))
             if self.chain.setdefault(step, seal) != seal:
                 self.problems.append(Problem(f"{CHECKPOINTS}/{path.name}/{SEAL}", "changed", f"it is not {copy}"))
-
-    def was_cut_off(self, result: Json) -> bool:
-        return result.get("status") in {"running", "paused", "failed"} and "weights_sha256" not in result
 
     def final(self) -> None:
         try:

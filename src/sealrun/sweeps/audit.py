@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sealrun.errors import InputError, SealrunError
 from sealrun.plans.difference import differences
 from sealrun.plans.plan import Plan
-from sealrun.runs.verify import stored_result
+from sealrun.runs.results import Result, read_result
 from sealrun.storage import Json, hash_value, read_json
 from sealrun.sweeps.accounts import Accounts, read_accounts
 from sealrun.sweeps.checks import Finding, Run, check_run
@@ -39,7 +39,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     """One for each cell. A run that failed a check has no value."""
-    results: list[Json] = field(default_factory=list)
+    results: list[Result | None] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
 
     def require_unspoilt(self, sweep: Sweep, use: str) -> None:
@@ -59,7 +59,7 @@ def examine(sweep: Sweep, metric: str | None = None) -> Findings:
     inputs: dict[str, set[str]] = defaultdict(set)
     for cell in sweep.cells:
         folder, plan = sweep.folder(cell), _frozen_plan(sweep, cell)
-        result = stored_result(folder)
+        result = read_result(folder)
         state = state_of(folder, result, queued=cell.name in found.accounts.queued)
         if plan is None:
             findings = [("frozen", "its frozen plan is missing or was edited, so the run cannot be checked")]
@@ -112,7 +112,8 @@ def _launch(cell: Cell, state: str, accounts: Accounts) -> Iterator[Finding]:
 
 
 def _warnings(found: Findings) -> Iterator[str]:
-    sound = [(record, result) for record, result in zip(found.records, found.results, strict=True) if not record.note]
+    runs = zip(found.records, found.results, strict=True)
+    sound = [(record, result) for record, result in runs if result and not record.note]
     if len({record.facts.get("evaluation.dataset") for record, _ in sound}) > 1:
         yield "The settings were measured on different validation data, so the ranking compares unlike things."
     if dropped := max((metric_of(result, "eval_rows_dropped") or 0 for _, result in sound), default=0):
@@ -120,8 +121,6 @@ def _warnings(found: Findings) -> Iterator[str]:
     first: dict[str, Json] = {}
     for record, result in sound:
         # Another setting may rightly run another way, but the seeds of one should not.
-        if changes := differences(
-            first.setdefault(describe(record.settings), result["execution"]), result["execution"]
-        ):
+        if changes := differences(first.setdefault(describe(record.settings), result.execution), result.execution):
             yield f"The runs were not all executed alike ({'; '.join(changes)}), which changes their rounding."
             return

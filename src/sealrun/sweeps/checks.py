@@ -10,10 +10,9 @@ from sealrun.plans.difference import differences
 from sealrun.plans.plan import Plan
 from sealrun.runs import layout
 from sealrun.runs.logs import read_lines
-from sealrun.runs.seals import Problem
+from sealrun.runs.results import Result
 from sealrun.runs.verify import verify_run
 from sealrun.storage import Json, read_json
-from sealrun.sweeps.status import metric_of
 
 Finding = tuple[str, str]
 """The name of a check, and what it found."""
@@ -25,7 +24,7 @@ class Run:
     expected: Plan
     frozen: Json
     """That plan as it is stored, without the keys that recipes have gained since."""
-    result: Json
+    result: Result | None
     state: str
 
 
@@ -40,13 +39,13 @@ def check_run(run: Run, metric: str, owners: dict[str, str]) -> Iterator[Finding
     yield from _plan(run, owners)
     yield from _seals(run)
     yield from _environment(run)
-    if run.state == "completed":
-        yield from _totals(run)
-        yield from _metric(run, metric)
+    if run.result and run.state == "completed":
+        yield from _totals(run.expected, run.result)
+        yield from _metric(run.expected, run.result, metric)
         yield from _checkpoints(run)
     else:
-        where = f"after {run.result.get('steps', 0)} of {run.expected.total_updates} updates"
-        cause = f": {error}" if (error := str(run.result.get("error") or "").partition("\n")[0]) else ""
+        where = f"after {run.result.steps if run.result else 0} of {run.expected.total_updates} updates"
+        cause = ": " + run.result.error.partition("\n")[0] if run.result and run.result.error else ""
         yield "diverged" if run.state == "diverged" else "unfinished", f"{run.state} {where}{cause}"
 
 
@@ -62,8 +61,8 @@ def _plan(run: Run, owners: dict[str, str]) -> Iterator[Finding]:
         yield "plan", f"it holds the run {owner} ({'; '.join(c for c in changes if not c.startswith('plan_id'))})"
     elif changes:
         yield "plan", f"{layout.PLAN} is not the frozen plan ({'; '.join(changes)})"
-    elif run.result and run.result.get("plan_id") != run.expected.plan_id:
-        yield "plan", f"{layout.RESULT} is that of {owners.get(str(run.result.get('plan_id')), 'another plan')}"
+    elif run.result and run.result.plan_id != run.expected.plan_id:
+        yield "plan", f"{layout.RESULT} is that of {owners.get(run.result.plan_id, 'another plan')}"
 
 
 def _without_paths(plan: Json) -> Json:
@@ -78,7 +77,7 @@ def _without_paths(plan: Json) -> Json:
 
 def _seals(run: Run) -> Iterator[Finding]:
     try:
-        problems = [str(Problem(**problem)) for problem in verify_run(run.folder)["problems"]]
+        problems = list(map(str, verify_run(run.folder).problems))
     except SealrunError as error:
         problems = [str(error)]
     yield from (("seal", problem) for problem in problems)
@@ -86,14 +85,15 @@ def _seals(run: Run) -> Iterator[Finding]:
 
 def _environment(run: Run) -> Iterator[Finding]:
     """Every start counts: a run may have left the frozen code and come back to it."""
-    seen = [line.get("environment") for line in [run.result, *read_lines(run.folder / layout.EVENTS)]]
+    seen = [line.get("environment") for line in read_lines(run.folder / layout.EVENTS)]
+    seen += [run.result.environment] if run.result else []
     for text in dict.fromkeys(json.dumps(each) for each in seen if isinstance(each, dict)):
         if changes := differences(run.expected.environment, json.loads(text)):
             yield "environment", f"it ran with other code or libraries than the frozen ones ({'; '.join(changes)})"
 
 
-def _totals(run: Run) -> Iterator[Finding]:
-    plan, steps, tokens = run.expected, run.result.get("steps"), run.result.get("tokens")
+def _totals(plan: Plan, result: Result) -> Iterator[Finding]:
+    steps, tokens = result.steps, result.tokens
     if steps != plan.total_updates:
         yield "steps", f"it did {steps} updates, and {plan.total_updates} were planned"
     # Only pretraining knows its tokens when it is planned. Elsewhere the steps fix the rows, and so the tokens.
@@ -102,12 +102,12 @@ def _totals(run: Run) -> Iterator[Finding]:
         yield "tokens", f"it trained on {tokens} tokens" + (f", and {planned} were planned" if planned else "")
 
 
-def _metric(run: Run, metric: str) -> Iterator[Finding]:
-    metrics = run.result["metrics"] if isinstance(run.result.get("metrics"), dict) else {}
-    if metric_of(run.result, metric) is None:
+def _metric(plan: Plan, result: Result, metric: str) -> Iterator[Finding]:
+    metrics = result.metrics
+    if metrics.get(metric) is None:
         yield "metric", f"it has no finite {metric} (its metrics are: {', '.join(metrics) or 'none'})"
-    if held_out := run.expected.evaluation:
-        measured, dropped = metric_of(run.result, "eval_rows"), metric_of(run.result, "eval_rows_dropped") or 0
+    if held_out := plan.evaluation:
+        measured, dropped = metrics.get("eval_rows"), metrics.get("eval_rows_dropped") or 0
         if measured is None or measured + dropped != held_out.rows:
             yield "metric", f"it was measured on {metrics.get('eval_rows', 'none')} of {held_out.rows} validation rows"
 

@@ -13,8 +13,8 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.operations.training import train
 from sealrun.processes import end_with_parent
 from sealrun.runs.interfaces import Printed
+from sealrun.runs.results import read_result
 from sealrun.runs.signals import catch_signals
-from sealrun.runs.verify import stored_result
 from sealrun.sweeps.definition import Cell
 from sealrun.sweeps.frozen import LOGS, Sweep
 from sealrun.sweeps.launches import new_launch
@@ -102,13 +102,13 @@ def _outcome(sweep: Sweep, child: _Child) -> Outcome:
         except EOFError:
             error = None
     child.process.close()
-    result = stored_result(sweep.folder(cell))
+    result = read_result(sweep.folder(cell))
     state = state_of(sweep.folder(cell), result, queued=False)
     if state == "completed":
         value = metric_of(result, metric)
         return Outcome(cell, state, f", with no {metric}" if value is None else f", {metric} {value:.5g}")
-    if state == "diverged":
-        return Outcome(cell, state, f" after {result.get('steps')} updates")
+    if result and state == "diverged":
+        return Outcome(cell, state, f" after {result.steps} updates")
     if code == 0:
         return Outcome(cell, "paused")
     if error is None:

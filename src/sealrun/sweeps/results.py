@@ -40,7 +40,6 @@ def audit(sweep: Sweep) -> Json:
 
 def summarise(sweep: Sweep, found: Findings) -> Json:
     ranking = rank_sweep(sweep, found.records)
-    started, finished = ([str(r[key]) for r in found.results if r.get(key)] for key in ("started", "finished"))
     return {
         "status": "failed" if found.failures else "passed",
         "ok": not found.failures,
@@ -52,8 +51,8 @@ def summarise(sweep: Sweep, found: Findings) -> Json:
         "warnings": ranking["warnings"] + found.warnings,
         "dates": {
             "frozen": sweep.manifest.created,
-            "first_start": min(started, default=None),
-            "last_finish": max(finished, default=None),
+            "first_start": min((r.started for r in found.results if r and r.started), default=None),
+            "last_finish": max((r.finished for r in found.results if r and r.finished), default=None),
             "audited": timestamp(),
         },
     }
@@ -87,9 +86,8 @@ def _write_runs(path: Path, sweep: Sweep, found: Findings) -> None:
     rows = []
     for cell, record, result, state in zip(sweep.cells, found.records, found.results, found.states, strict=True):
         status = "rejected" if state == "completed" and record.note else state
-        known = (
-            result | record.facts | {"status": status, "run": cell.name, "plan_id": sweep.manifest.plans.get(cell.name)}
-        )
+        known = (result.to_json() if result else {}) | record.facts
+        known |= {"status": status, "run": cell.name, "plan_id": sweep.manifest.plans.get(cell.name)}
         rows.append([*cell.settings.values(), cell.seed, record.value, *map(known.get, RUN_COLUMNS + FACT_COLUMNS)])
     write_table(path, [*sweep.cells[0].settings, "seed", sweep.protocol.metric, *RUN_COLUMNS, *FACT_COLUMNS], rows)
 

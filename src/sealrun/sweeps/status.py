@@ -1,17 +1,15 @@
 """Where a sweep stands. This believes each run's result.json: the audit is what checks them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.plans.environment import current_environment
 from sealrun.runs.lock import is_live, take_lock
-from sealrun.runs.verify import stored_result
+from sealrun.runs.results import Result, read_result
 from sealrun.storage import Json
 from sealrun.sweeps.accounts import Accounts, read_accounts
 from sealrun.sweeps.definition import Cell
@@ -24,23 +22,22 @@ SETTLED = {"completed", "diverged"}
 UNDER_WAY = {"running", "queued"}
 
 
-def state_of(folder: Path, result: Json, *, queued: bool) -> str:
-    status = result.get("status")
+def state_of(folder: Path, result: Result | None, *, queued: bool) -> str:
+    status = result.status if result else None
     if status == "completed":
         return "completed"
     if is_live(folder):
         return "running"
-    if result.get("diverged"):
+    if result and result.diverged:
         return "diverged"
     if queued:
         return "queued"
     return str(status) if status in ("paused", "failed") else "interrupted" if status else "missing"
 
 
-def metric_of(result: Json, metric: str) -> float | None:
-    metrics = result.get("metrics")
-    value: Any = metrics.get(metric) if isinstance(metrics, dict) else None
-    return float(value) if type(value) in (int, float) and math.isfinite(value) else None
+def metric_of(result: Result | None, metric: str) -> float | None:
+    value = result.metrics.get(metric) if result else None
+    return None if value is None else float(value)
 
 
 def left_to_run(sweep: Sweep) -> list[Cell]:
@@ -93,7 +90,7 @@ def rank_sweep(sweep: Sweep, records: list[Record]) -> Json:
 
 
 def _run(sweep: Sweep, cell: Cell, accounts: Accounts) -> Json:
-    result = stored_result(sweep.folder(cell))
+    result = read_result(sweep.folder(cell))
     state = state_of(sweep.folder(cell), result, queued=cell.name in accounts.queued)
     task = accounts.problem(cell.name) if state not in SETTLED | UNDER_WAY else None
     return {
@@ -102,5 +99,5 @@ def _run(sweep: Sweep, cell: Cell, accounts: Accounts) -> Json:
         "seed": cell.seed,
         "status": state,
         "value": metric_of(result, sweep.protocol.metric) if state == "completed" else None,
-        "error": None if state in UNDER_WAY else result.get("error") or task,
+        "error": None if state in UNDER_WAY else (result and result.error) or task,
     }
