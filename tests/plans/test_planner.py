@@ -199,6 +199,9 @@ def test_the_environment_follows_the_source_and_compares_whole_version_parts(pro
     for folder, text in (("a", "x = 1"), ("b", "x = 1"), ("c", "x = 2")):
         project.write(f"{folder}/code.py", text)
     assert source_hash(project.folder / "a") == source_hash(project.folder / "b") != source_hash(project.folder / "c")
+    project.write("d/code.py", "x = 1")
+    project.write("d/kernel.c", "int x;")
+    assert source_hash(project.folder / "d") != source_hash(project.folder / "a")
     major = pytest.__version__.partition(".")[0]
     assert unmet_versions({"pytest": major}) == []
     assert len(unmet_versions({"pytest": major + "0", "no-such-library": "1"})) == 2

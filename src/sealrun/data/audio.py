@@ -4,13 +4,14 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from sealrun.data.records import RowError
 from sealrun.errors import needs_extra
 from sealrun.storage import staged
+
+if TYPE_CHECKING:  # checking any recipe imports this module, and must be quick
+    import numpy as np
 
 _FORMATS = {"WAV", "WAVEX", "RF64", "FLAC"}
 """All lossless, so that every decoder gives the same samples."""
@@ -20,7 +21,7 @@ _UNKNOWN_SIZE = 0x7FFF0000
 
 @dataclass(frozen=True)
 class Sound:
-    samples: np.ndarray
+    samples: "np.ndarray"
     """float32, [channels, samples]"""
     rate: int
 
@@ -32,10 +33,11 @@ class Sound:
     def sha256(self) -> str:
         """Of the samples, so the same for a WAV and its FLAC."""
         digest = hashlib.sha256(f"{self.rate} {self.samples.shape}".encode())
-        digest.update(np.ascontiguousarray(self.samples, "<f4").data)
+        digest.update(self.samples.astype("<f4", order="C", copy=False).data)
         return digest.hexdigest()
 
     def converted(self, rate: int, channels: int) -> "Sound":
+        import numpy as np
         from scipy.signal import resample_poly
 
         samples = self.samples if len(self.samples) == channels else self.samples.mean(0, keepdims=True)
@@ -46,6 +48,8 @@ class Sound:
 
 def read_sound(path: Path) -> Sound:
     """Decodes all of it, or raises RowError."""
+    import numpy as np
+
     soundfile = _soundfile()
     try:
         if not path.is_file():

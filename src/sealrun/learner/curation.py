@@ -12,6 +12,7 @@ from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import PROMPTS, TARGETS, to_record, to_row
 from sealrun.data.tools import call_problem
 from sealrun.learner.settings import Snapshot
+from sealrun.plans.methods.table import spec_of
 from sealrun.scoring.scorers import load_scorer
 from sealrun.storage import Json
 
@@ -32,7 +33,7 @@ class Curator:
 
     def __init__(self, snapshot: Snapshot, holdout: str = "") -> None:
         self.tools, self.data = snapshot.tools, snapshot.recipe.data
-        self.shape = PROMPTS if holdout == "sanity" or snapshot.recipe.method == "grpo" else TARGETS
+        self.shape = PROMPTS if holdout == "sanity" else spec_of(snapshot.recipe).conversations or TARGETS
         scorer = snapshot.scorer_of(holdout)
         # A user's scorer has no check, and its file may import torch.
         self.scorer = None if scorer in snapshot.code else load_scorer(scorer)

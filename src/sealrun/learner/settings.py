@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator, model_va
 from sealrun.data.tools import load_tools
 from sealrun.errors import InputError
 from sealrun.plans.documents import Overrides, override, read_document, validate
+from sealrun.plans.methods.table import methods_where, spec_of
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import code_hash
 from sealrun.settings import CodeName, Count, LocalPath, Name, NonNegative, Positive, Section, Text
@@ -248,8 +249,9 @@ def take_snapshot(settings: Settings) -> Snapshot:
     # Each candidate gets a folder in the home, so the recipe need not name one.
     document = read_document(path) | {"output_dir": settings.home}
     recipe = validate(Recipe, document, path)
-    if recipe.method not in ("sft", "grpo") or recipe.stages or recipe.model.name is None:
-        raise InputError(f"{path}: a learner needs method sft or grpo, a model.name, and one dataset. Change it.")
+    if not spec_of(recipe).conversations or recipe.stages or recipe.model.name is None:
+        methods = methods_where(lambda spec: spec.conversations)
+        raise InputError(f"{path}: a learner needs method {methods}, a model.name, and one dataset. Change it.")
     for values in settings.grid:
         try:
             validate(Recipe, override(document, values), path)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from sealrun.plans.difference import flatten
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
 
@@ -18,12 +19,6 @@ model = AutoPeftModelForCausalLM.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 # PEFT keeps the base's stop tokens, so pass these to generate() as generation_config.
 stops = GenerationConfig.from_pretrained(folder)"""
-
-_SPEAK = [
-    *["```", 'sealrun speak FOLDER "Hello." -o hello.wav', "```", ""],
-    "transformers loads only its backbone. The talker is `talker.safetensors`, and `speech.json` names the codec",
-    "and what a prompt must hold.",
-]
 
 
 def model_card(plan: Plan, origin: Json, *, adapter: bool) -> str:
@@ -43,16 +38,16 @@ def model_card(plan: Plan, origin: Json, *, adapter: bool) -> str:
         **flatten({"environment": plan.environment}),
     }
     prompts = [name for name in ("tools", "system") if origin["prompts"][name]]
-    use = [
-        *["```python", _LOAD_ADAPTER if adapter else _LOAD_WHOLE, "```", ""],
-        "Use the tokenizer, chat template and stop tokens in this folder: they are the ones that it was trained with.",
-    ]
+    usage = spec_of(plan.recipe).usage or (
+        f"```python\n{_LOAD_ADAPTER if adapter else _LOAD_WHOLE}\n```\n\n"
+        "Use the tokenizer, chat template and stop tokens in this folder: they are the ones that it was trained with."
+    )
     lines = [
         *["---", *header, "---", ""],
         f"# {'LoRA adapter' if adapter else 'Model'} {plan.plan_id[:12]}",
         "",
         f"Trained with Sealrun ({plan.recipe.method}) from {start}. The terms of the base and of the data apply.",
-        *["", "## Use", "", *(_SPEAK if plan.recipe.method == "speech" else use)],
+        *["", "## Use", "", usage],
         *[f"Give it the `{name}` that `sealrun.json` holds under `prompts`." for name in prompts],
         *["", "## What made it", "", "```"],
         *[f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items()],

@@ -15,6 +15,7 @@ from sealrun.models.card import model_card
 from sealrun.models.fingerprint import check_reloaded, fingerprint
 from sealrun.models.loading import choose_device, load_model
 from sealrun.models.lora import merge_adapter
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.pins import ORIGIN_FILE, ModelPin
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json, hash_file, read_json, write_json, write_text
@@ -79,7 +80,7 @@ def _prompt_settings(plan: Plan) -> Json:
         "system": data.system,
         "columns": data.columns,
         "template_kwargs": plan.recipe.chat_template_kwargs.model_dump(exclude_none=True),
-        "plain_text": data.plain_text or (plan.recipe.method == "pretrain"),
+        "plain_text": spec_of(plan.recipe).plain_text,
     }
 
 

@@ -1,7 +1,9 @@
 """What a recipe would train on, in tokens. No weights are loaded."""
 
+import math
 from itertools import groupby, islice
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
@@ -11,9 +13,9 @@ from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.models.loading import context_length, load_config
 from sealrun.operations import planning
-from sealrun.operations.corpus_inspection import inspect_corpus
 from sealrun.plans.documents import Overrides
 from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
 from sealrun.tokens.cache import TokenizedRows, overlong_remedy, prompted, tokenized
@@ -27,17 +29,18 @@ _LISTED_ROWS = 20
 
 def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: int = 3) -> Json:
     plan = planning.plan(Path(path), overrides)
-    if plan.recipe.method == "pretrain":
-        return inspect_corpus(plan, examples)
-    if plan.recipe.method not in ("sft", "grpo"):
-        raise InputError(
-            f"inspect shows the turns of conversations, and method is {plan.recipe.method}. Use `sealrun plan`."
-        )
+    if (inspector := spec_of(plan.recipe).inspector) is None:
+        raise InputError(f"inspect has nothing to show for method {plan.recipe.method}. Use `sealrun plan`.")
+    report: Json = resolve_name(inspector)(plan, examples)
+    return report
+
+
+def inspect_conversations(plan: Plan, examples: int) -> Json:
     inputs = planned_inputs(plan)
     renderer = plan_renderer(plan, inputs)
     context = context_length(load_config(plan.model))
     max_length = plan.recipe.training.max_length or context
-    reserve = plan.recipe.training.max_completion_length if plan.recipe.method == "grpo" else 0
+    reserve = spec_of(plan.recipe).completion_room
     limit = None if max_length is None else max_length - reserve
     stages = [_tokens(plan, rows, renderer) for rows in inputs.stages]
     lengths = np.concatenate([tokens.lengths for tokens in stages])
@@ -67,7 +70,7 @@ def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: i
 
 def _tokens(plan: Plan, rows: Dataset[Row], renderer: Renderer) -> TokenizedRows:
     """With no limit, so that overlong rows are shown and not refused."""
-    if plan.recipe.method == "grpo":
+    if spec_of(plan.recipe).completion_room:
         return prompted(rows, renderer, max_length=None, reserve=0, overlong="error")
     return tokenized(rows, renderer, max_length=None, overlong="error")
 
@@ -117,7 +120,7 @@ def _overlong(datasets: list[Dataset[Row]], stages: list[TokenizedRows], limit: 
 
 def _sharing(plan: Plan, stages: list[TokenizedRows], limit: int | None) -> Json:
     """Over some of the planned updates, spread across the run: their tokens, and their trees' nodes."""
-    steps = range(1, plan.total_updates + 1, -(-plan.total_updates // _SAMPLED_UPDATES))
+    steps = range(1, plan.total_updates + 1, math.ceil(plan.total_updates / _SAMPLED_UPDATES))
     copies = plan.global_batch_size // plan.rows_per_update
     plain = shared = 0
     for step in steps:

@@ -12,10 +12,11 @@ from sealrun.operations.launcher import on_workers
 from sealrun.operations.trackers import tracked
 from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment, require_versions
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.runs.driver import drive
 from sealrun.runs.interfaces import Choices, Notify, Progress, Stepper
-from sealrun.runs.job import Goal, Job
+from sealrun.runs.job import Job
 from sealrun.runs.signals import catch_signals
 from sealrun.storage import Json
 
@@ -66,18 +67,12 @@ def job_of(plan: Plan, *, restart: bool = False, allow_environment_change: bool 
         checkpoint=recipe.checkpoint,
         max_invocation_seconds=runtime.max_invocation_seconds,
         max_wall_seconds=runtime.max_wall_seconds,
-        best=_goal(plan),
+        best=spec_of(recipe).goal if recipe.evaluation else None,
         finish_with_best=recipe.evaluation is not None and recipe.evaluation.final_model == "best",
         deterministic=runtime.deterministic,
         restart=restart,
         allow_environment_change=allow_environment_change,
     )
-
-
-def _goal(plan: Plan) -> Goal | None:
-    if (evaluation := plan.recipe.evaluation) is None:
-        return None
-    return ("eval_score", "max") if evaluation.scorer or plan.recipe.method == "grpo" else ("eval_loss", "min")
 
 
 def _work(plan: Plan, job: Job, resume_at_once: bool, rendezvous: Rendezvous | None, progress: Progress) -> Json:

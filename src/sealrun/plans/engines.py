@@ -2,6 +2,7 @@
 
 from sealrun.errors import InputError, needs_extra
 from sealrun.plans import environment
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.recipe import Recipe
 
 TESTED = {"trl": "1.20", "transformers": "5.27", "accelerate": "1.16", "peft": "0.22"}
@@ -30,7 +31,7 @@ def require_engine(recipe: Recipe) -> None:
 def _lacking(recipe: Recipe) -> list[str]:
     runtime, targets = recipe.runtime, recipe.lora.target_modules if recipe.lora else []
     asked = {
-        f"method {recipe.method}": recipe.method not in ("sft", "grpo"),
+        f"method {recipe.method}": spec_of(recipe).trl_executor is None,
         "training.parameter_groups": recipe.training.parameter_groups,
         "lm_head in lora.target_modules": "lm_head" in targets,
         "decentralized": recipe.decentralized,

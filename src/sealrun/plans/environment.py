@@ -15,7 +15,7 @@ _ENGINE_LIBRARIES = {"sealrun": (), "trl": ("trl", "accelerate", "datasets")}
 
 @cache
 def source_hash(package: Path = PACKAGE) -> str:
-    files = [path for path in package.rglob("*") if path.suffix in {".py", ".jinja"}]
+    files = [path for path in package.rglob("*") if path.suffix in {".py", ".jinja", ".c"}]
     return hash_value({path.relative_to(package).as_posix(): hash_file(path) for path in files})
 
 

@@ -7,7 +7,7 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.order import shuffled, split, subset
 from sealrun.data.settings import HubDataset, Source
 from sealrun.errors import InputError
-from sealrun.plans.methods.select import method_of
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import DataPin, Plan
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import Scorer, load_scorer
@@ -25,7 +25,7 @@ class Inputs:
 
 def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
     """A Hub dataset that `earlier` holds stays at the commit which was pinned there."""
-    method, commits = method_of(recipe, earlier), _commits(earlier)
+    method, commits = spec_of(recipe, earlier), _commits(earlier)
 
     def pinned(source: Source) -> Source:
         if isinstance(source, HubDataset) and (source.hub, source.revision) in commits:

@@ -1,5 +1,6 @@
 """The immutable plan, as it is stored in plan.json."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from pydantic import ValidationError
 
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.pins import ModelPin, moved
 from sealrun.plans.recipe import Recipe
 from sealrun.settings import Count, Section
@@ -42,7 +44,7 @@ class Plan(Section):
     total_updates: int
     global_batch_size: Count
     rows_per_update: int
-    """The global batch, except in GRPO, where a row makes several completions."""
+    """The global batch, unless a row makes several sequences."""
     stages: list[StagePlan]
     evaluation: DataPin | None
     shared_prompts: int
@@ -108,7 +110,7 @@ def define(
         # The other data keys act on the rows, and so are in their hash.
         "data": {key: value for key, value in changed(recipe.data).items() if key in {"overlong", "plain_text"}},
         "chat_template_kwargs": changed(recipe.chat_template_kwargs),
-        "rewards": [function(reward.name) | {"weight": reward.weight} for reward in recipe.weighted_rewards],
+        "rewards": [function(reward.name) | {"weight": reward.weight} for reward in spec_of(recipe).rewards],
         "decentralized": recipe.decentralized and changed(recipe.decentralized),
         "details": details,
     }
@@ -136,8 +138,8 @@ def read_plan(path: Path) -> Plan:
         plan.recipe, plan.model, plan.stages, plan.evaluation, plan.global_batch_size, plan.code, plan.details
     )
     changes = differences(plan.definition, defined)
-    per_row = plan.recipe.training.num_generations if plan.recipe.method == "grpo" else 1
-    updates = [-(-stage.presentations * per_row // plan.global_batch_size) for stage in plan.stages]
+    per_row = spec_of(plan.recipe).sequences_per_row
+    updates = [math.ceil(stage.presentations * per_row / plan.global_batch_size) for stage in plan.stages]
     totals_hold = (
         plan.rows_per_update * per_row == plan.global_batch_size
         and updates == [stage.updates for stage in plan.stages]

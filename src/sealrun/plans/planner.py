@@ -1,5 +1,6 @@
 """Turns a recipe into a plan."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment
 from sealrun.plans.inputs import Inputs, open_inputs
 from sealrun.plans.methods.base import Method
-from sealrun.plans.methods.select import method_of
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.pins import ModelPin, pin_model
 from sealrun.plans.plan import DataPin, Plan, StagePlan, define, read_plan
 from sealrun.plans.recipe import Recipe
@@ -28,9 +29,10 @@ def make_plan(
     """
     require_engine(recipe)
     earlier = earlier or _existing_plan(Path(recipe.output_dir))
-    method = method_of(recipe, earlier)
+    method = spec_of(recipe, earlier)
     batch = _global_batch(recipe, earlier, workers)
-    rows_per_update = method.rows_per_update(batch)
+    method.check(batch)
+    rows_per_update = batch // method.sequences_per_row
     same_model = earlier and earlier.recipe.model.revision == recipe.model.revision
     model = pin_model(recipe.model, earlier.model if earlier and same_model else None)
     code = _code_hashes(recipe)
@@ -47,7 +49,7 @@ def make_plan(
                 name=stage.name,
                 tier=stage.tier,
                 presentations=presentations,
-                updates=-(-presentations // rows_per_update),
+                updates=math.ceil(presentations / rows_per_update),
                 audio_hours=method.audio_hours(rows),
                 **_data_pin(rows),
             )
@@ -57,7 +59,7 @@ def make_plan(
         notes.append(f"The run ends after {total_updates:,} updates, still inside training.warmup_steps.")
     shared, shared_notes = _shared_prompts(method, inputs, stages)
     evaluation = None if inputs.evaluation is None else DataPin(**_data_pin(inputs.evaluation))
-    details = method.details(model, earlier.details if earlier else None)
+    details = method.details(model)
     definition = define(recipe, model, stages, evaluation, batch, code, details)
     return Plan(
         plan_id=hash_value(definition),
@@ -107,7 +109,7 @@ def _launched_workers() -> int:
 
 
 def _code_hashes(recipe: Recipe) -> dict[str, str]:
-    names = [reward.name for reward in recipe.weighted_rewards]
+    names = [reward.name for reward in spec_of(recipe).rewards]
     if recipe.evaluation and recipe.evaluation.scorer:
         names.append(recipe.evaluation.scorer)
     return {name: digest for name in names if (digest := code_hash(name))}

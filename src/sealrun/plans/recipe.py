@@ -3,10 +3,12 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
 from sealrun.data.settings import DataSettings, Source
 from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
 from sealrun.plans.decentralized import DecentralizedSettings
+from sealrun.plans.methods.table import METHODS, methods_where, spec_of
 from sealrun.plans.speech import SpeechSettings
 from sealrun.settings import (
     CodeName,
@@ -74,8 +76,6 @@ class TrainingSettings(Section):
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
-        if self.bf16 and self.use_cpu:
-            raise ValueError("bf16 needs a CUDA device, and use_cpu is true. Set one of them to false.")
         if self.global_batch_size and self.per_device_train_batch_size * self.gradient_accumulation_steps > 1:
             raise ValueError(
                 "global_batch_size and per_device_train_batch_size × gradient_accumulation_steps both give the "
@@ -143,20 +143,20 @@ class RuntimeSettings(Section):
     require_go: bool = False
     report_to: list[Literal["tensorboard", "wandb"]] = []
 
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _one_of_three(cls, value: Any) -> Any:
+        if value != "auto" and not isinstance(value, bool):  # each half of the union would name only its own values
+            raise PydanticKnownError("literal_error", {"expected": "'auto', true or false"})
+        return value
 
-_GRPO_KEYS = {
-    "num_generations",
-    "max_completion_length",
-    "temperature",
-    "beta",
-    "loss_type",
-    "mask_truncated_completions",
-}
+
+DEFAULT_REWARDS = [Reward(name="exact")]
 
 
 class Recipe(Section):
     schema_version: Annotated[int, Field(ge=1, le=1)] = 1
-    method: Literal["sft", "grpo", "pretrain", "speech"] = "sft"
+    method: str = "sft"
     model: ModelSettings
     dataset: Source | None = None
     stages: Annotated[list[Stage], Field(min_length=1)] | None = None
@@ -173,6 +173,14 @@ class Recipe(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)
     slurm: SlurmSettings | None = None
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _method_is_known(cls, value: Any) -> Any:
+        if not isinstance(value, str) or value not in METHODS:
+            *others, last = map(repr, METHODS)
+            raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
+        return value
 
     @field_validator("model", mode="before")
     @classmethod
@@ -204,22 +212,24 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _keys_suit_the_method(self) -> Self:
-        changed = self.training.model_dump(exclude_defaults=True)
-        owners = {f"training.{key}": "grpo" for key in _GRPO_KEYS & changed.keys()}
-        owners |= {"training.max_tokens": "pretrain"} if self.training.max_tokens else {}
-        owners |= {"decentralized": "pretrain"} if self.decentralized else {}
-        owners |= {"speech": "speech"} if self.speech else {}
-        owners |= {"rewards": "grpo"} if self.rewards and self.rewards != [Reward(name="exact")] else {}
-        for key, owner in sorted(owners.items()):
-            if owner != self.method:
-                raise ValueError(f"{key} belongs to method {owner}, and method is {self.method}. Remove the key.")
+        changed = self.model_dump(
+            exclude_defaults=True, exclude={"rewards"} if self.rewards == DEFAULT_REWARDS else None
+        )
+        inner = {f"{name}.{key}" for name, section in changed.items() if isinstance(section, dict) for key in section}
+        for key in sorted((changed.keys() | inner) - spec_of(self).keys):
+            if owners := methods_where(lambda spec: key in spec.keys):  # noqa: B023
+                raise ValueError(f"{key} belongs to method {owners}, and method is {self.method}. Remove the key.")
+        return self
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
         if self.lora and self.model.config:
             raise ValueError("lora would leave the fresh weights of model.config random. Remove lora.")
-        generates = self.method == "grpo" or (self.evaluation and self.evaluation.scorer)
-        if self.runtime.parallelism == "fsdp" and (generates or self.method == "speech" or self.decentralized):
+        scored = self.evaluation and self.evaluation.scorer
+        if self.runtime.parallelism == "fsdp" and (scored or self.decentralized or not spec_of(self).shardable):
             raise ValueError(
-                "runtime.parallelism fsdp serves sft and synchronous pretrain, with no evaluation.scorer. "
-                'Use "data", or score the finished run with `sealrun eval`.'
+                f"runtime.parallelism fsdp serves method {methods_where(lambda spec: spec.shardable)}, with neither "
+                'decentralized nor evaluation.scorer. Use "data", or score the finished run with `sealrun eval`.'
             )
         return self
 
@@ -233,10 +243,6 @@ class Recipe(Section):
         if not (epochs or steps or self.training.max_tokens):
             steps = 10
         return [Stage.model_construct(name="train", dataset=self.dataset, epochs=epochs, max_steps=steps)]
-
-    @property
-    def weighted_rewards(self) -> list[Reward]:
-        return (self.rewards or [Reward(name="exact")]) if self.method == "grpo" else []
 
     @property
     def scheduler(self) -> str:

@@ -9,6 +9,7 @@ from sealrun.operations.planning import plan_recipe
 from sealrun.plans.cluster import SlurmSettings
 from sealrun.plans.difference import differences
 from sealrun.plans.environment import source_hash
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan, define
 from sealrun.plans.recipe import Recipe
 from sealrun.runs.layout import NOT_CONTENT, is_unfinished
@@ -82,7 +83,7 @@ def _drift(sweep: Sweep, recipes: list[Recipe]) -> Iterator[str]:
     """Edits that a user may expect to take effect, and that a frozen sweep does not see."""
     if source_hash() != sweep.manifest.environment["sealrun_source"]:
         yield "Sealrun has changed since this sweep was frozen. Its runs use the frozen copy."
-    names = {reward.name for recipe in recipes for reward in recipe.weighted_rewards}
+    names = {reward.name for recipe in recipes for reward in spec_of(recipe).rewards}
     names |= {recipe.evaluation.scorer for recipe in recipes if recipe.evaluation and recipe.evaluation.scorer}
     for file in sorted({function.file for name in names if (function := UserFunction.parse(name))}):
         if file.is_file() and hash_file(file) not in sweep.manifest.files.values():
@@ -151,8 +152,7 @@ def _require_sweepable(recipe: Recipe, metric: str) -> None:
             f"The sweep selects by {metric}, and its recipe has no evaluation to measure that.\n"
             "Add evaluation.dataset or evaluation.split to the recipe."
         )
-    scored = recipe.method == "grpo" or recipe.evaluation.scorer
-    metrics = ["eval_loss"] * (recipe.method != "grpo") + ["eval_score", "eval_unparseable"] * bool(scored)
+    metrics = spec_of(recipe).metrics
     if metric not in metrics:
         hint = "Add evaluation.scorer to the recipe." if metric == "eval_score" else near_miss(metric, metrics)
         raise InputError(f"select.metric is {metric}, which these runs will not measure. {hint}")

@@ -1,1 +1,1 @@
-"""What each training method adds to a plan."""
+"""A torch-free spec for each training method."""

@@ -1,22 +1,71 @@
-"""What the planner asks of a method. The answers here suit any method that trains on rows."""
+"""A method's spec: all that is asked of it outside its objective. The answers here suit any that trains on rows."""
 
 import math
 from abc import ABC, abstractmethod
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.settings import Source
+from sealrun.data.shapes import Chat
 from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan
-from sealrun.plans.recipe import Recipe, Stage
+from sealrun.plans.recipe import Recipe, Reward, Stage
 from sealrun.storage import Json
 
 
 class Method(ABC):
+    objective: ClassVar[str]
+    """Its loss. Code that needs torch is named as "module:name", and imported by whoever runs it."""
+    trl_executor: ClassVar[str | None] = None
+    """None if the TRL engine cannot run it."""
+    inspector: ClassVar[str | None] = None
+    """What `sealrun inspect` calls with a plan and a count of examples."""
+    keys: ClassVar[frozenset[str]] = frozenset()
+    """A recipe's key that any spec lists is refused by the specs that do not."""
+    conversations: ClassVar[Chat | None] = None
+    """The shape of its rows, if they are conversations."""
+    shardable: ClassVar[bool] = False
+    """Whether it runs under FSDP."""
+    usage: ClassVar[str | None] = None
+    """What the model card says, if the model is not used as a language model is."""
+
     def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
         self.recipe, self.earlier = recipe, earlier
+
+    @property
+    def rewards(self) -> list[Reward]:
+        return []
+
+    @property
+    def sequences_per_row(self) -> int:
+        """How much of the global batch a row takes."""
+        return 1
+
+    @property
+    def completion_room(self) -> int:
+        """The tokens that it samples after a row's prompt, at most. With none, rows bring their own targets."""
+        return 0
+
+    @property
+    def plain_text(self) -> bool:
+        """Whether the trained model is prompted without a chat template."""
+        return self.recipe.data.plain_text
+
+    @property
+    def metrics(self) -> list[str]:
+        """What an evaluation measures."""
+        scored = self.recipe.evaluation and self.recipe.evaluation.scorer
+        return ["eval_loss", "eval_score", "eval_unparseable"] if scored else ["eval_loss"]
+
+    @property
+    def goal(self) -> tuple[str, Literal["min", "max"]]:
+        """What makes a checkpoint the best."""
+        return ("eval_score", "max") if "eval_score" in self.metrics else ("eval_loss", "min")
+
+    def check(self, global_batch_size: int) -> None:  # noqa: B027
+        """Refuses settings that cannot work together, before any row is read."""
 
     @abstractmethod
     def open(self, source: Source) -> Dataset[Any]:
@@ -30,9 +79,6 @@ class Method(ABC):
         if self.recipe.evaluation and self.recipe.evaluation.scorer:
             raise InputError(f"evaluation.scorer has no use with method {self.recipe.method}. Remove it.")
 
-    def rows_per_update(self, global_batch_size: int) -> int:
-        return global_batch_size
-
     def presentations(self, stage: Stage, rows: Dataset[Any], rows_per_update: int, model: ModelPin) -> int:
         """How many rows the stage shows: its epochs (1 by default), or its cap on updates if that is less."""
         limits = [stage.max_steps * rows_per_update] if stage.max_steps else []
@@ -43,8 +89,8 @@ class Method(ABC):
     def audio_hours(self, rows: Dataset[Any]) -> float | None:
         return None
 
-    def details(self, model: ModelPin, earlier: Json | None) -> Json:
-        """Whatever else defines the training. `earlier` is what an existing run's plan holds."""
+    def details(self, model: ModelPin) -> Json:
+        """Whatever else defines the training."""
         return {}
 
     def notes(self, stage: Stage, rows: Dataset[Any], presentations: int) -> list[str]:

@@ -10,12 +10,20 @@ from sealrun.data.settings import Source
 from sealrun.data.shapes import PROMPTS, TARGETS
 from sealrun.errors import InputError
 from sealrun.plans.methods.base import Method
+from sealrun.plans.recipe import DEFAULT_REWARDS, Reward
 from sealrun.scoring.scorers import code_hash, load_scorer
 
 _EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>")
 
 
 class Sft(Method):
+    objective = "sealrun.training.objectives.sft:Sft"
+    trl_executor = "sealrun.integrations.sft:SftOnTrl"
+    inspector = "sealrun.operations.inspection:inspect_conversations"
+    keys = frozenset({"data.tools", "data.system", "data.plain_text", "chat_template_kwargs.enable_thinking"})
+    conversations = TARGETS
+    shardable = True
+
     def open(self, source: Source) -> Dataset[Row]:
         rows = open_dataset(source, self.recipe.data, TARGETS)
         if self.recipe.chat_template_kwargs.enable_thinking is False:
@@ -23,11 +31,10 @@ class Sft(Method):
         return rows
 
     def open_evaluation(self, source: Source) -> Dataset[Row]:
-        scored = self.recipe.evaluation and self.recipe.evaluation.scorer
         # Repeats cannot skew the training from here, so they are no reason to refuse.
         duplicates = "drop" if self.recipe.data.duplicates == "drop" else "keep"
         settings = self.recipe.data.model_copy(update={"duplicates": duplicates})
-        return open_dataset(source, settings, PROMPTS if scored or self.recipe.method == "grpo" else TARGETS)
+        return open_dataset(source, settings, PROMPTS if "eval_score" in self.metrics else TARGETS)
 
     def check_evaluation(self, rows: Dataset[Row]) -> None:
         if self.recipe.evaluation and self.recipe.evaluation.scorer:
@@ -38,25 +45,54 @@ class Sft(Method):
 
 
 class Grpo(Sft):
+    objective = "sealrun.training.objectives.grpo:Grpo"
+    trl_executor = "sealrun.integrations.grpo:GrpoOnTrl"
+    keys = Sft.keys | {
+        "rewards",
+        "training.num_generations",
+        "training.max_completion_length",
+        "training.temperature",
+        "training.beta",
+        "training.loss_type",
+        "training.mask_truncated_completions",
+    }
+    conversations = PROMPTS
+    shardable = False
+
+    @property
+    def rewards(self) -> list[Reward]:
+        return self.recipe.rewards or DEFAULT_REWARDS
+
+    @property
+    def sequences_per_row(self) -> int:
+        return self.recipe.training.num_generations
+
+    @property
+    def completion_room(self) -> int:
+        return self.recipe.training.max_completion_length
+
+    @property
+    def metrics(self) -> list[str]:
+        return ["eval_score", "eval_unparseable"]
+
     def open(self, source: Source) -> Dataset[Row]:
         rows = open_dataset(source, self.recipe.data, PROMPTS)
-        for reward in self.recipe.weighted_rewards:
+        for reward in self.rewards:
             _check_scorable(rows, reward.name)
         return rows
 
     def check_evaluation(self, rows: Dataset[Row]) -> None:
         scorer = self.recipe.evaluation and self.recipe.evaluation.scorer
-        for name in [scorer] if scorer else [reward.name for reward in self.recipe.weighted_rewards]:
+        for name in [scorer] if scorer else [reward.name for reward in self.rewards]:
             _check_scorable(rows, name)
 
-    def rows_per_update(self, global_batch_size: int) -> int:
+    def check(self, global_batch_size: int) -> None:
         generations = self.recipe.training.num_generations
         if global_batch_size % generations:
             raise InputError(
                 f"training.num_generations is {generations}, which does not divide the global batch of "
                 f"{global_batch_size} completions.\nSet training.global_batch_size to a multiple of {generations}."
             )
-        return global_batch_size // generations
 
 
 def _check_scorable(rows: Dataset[Row], scorer: str) -> None:

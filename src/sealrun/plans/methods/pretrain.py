@@ -12,37 +12,38 @@ from sealrun.errors import InputError
 from sealrun.plans.cache import cached
 from sealrun.plans.methods.base import Method
 from sealrun.plans.pins import ModelPin, Pin
-from sealrun.plans.plan import Plan
-from sealrun.plans.recipe import Recipe, Stage
+from sealrun.plans.recipe import Stage
 from sealrun.storage import Json, read_json
 
 
 class Pretrain(Method):
-    def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
-        super().__init__(recipe, earlier)
-        self.models = recipe.decentralized.num_models if recipe.decentralized else 1
+    objective = "sealrun.training.objectives.pretrain:Pretrain"
+    inspector = "sealrun.operations.corpus_inspection:inspect_corpus"
+    keys = frozenset({"training.max_tokens", "decentralized", "data.plain_text"})
+    shardable = True
+
+    @property
+    def plain_text(self) -> bool:
+        return True
+
+    @property
+    def models(self) -> int:
+        return self.recipe.decentralized.num_models if self.recipe.decentralized else 1
+
+    def check(self, global_batch_size: int) -> None:
+        recipe = self.recipe
         if recipe.decentralized and recipe.slurm:
             recipe.decentralized.models_per_rank(recipe.slurm.workers)
-        unused = {
-            "data.tools": recipe.data.tools,
-            "data.system": recipe.data.system,
-            "chat_template_kwargs": recipe.chat_template_kwargs.enable_thinking is not None,
-        }
-        if key := next((key for key, given in unused.items() if given), None):
-            raise InputError(f"{key} is for conversations, and method is pretrain. Remove the key.")
         if recipe.decentralized and recipe.runtime.gradient_dtype != "float32":
             raise InputError("runtime.gradient_dtype has no use with decentralized, which sends weights. Remove it.")
-
-    def open(self, source: Source) -> Dataset[Passage]:
-        return open_dataset(source, self.recipe.data, TEXT)
-
-    def rows_per_update(self, global_batch_size: int) -> int:
         if global_batch_size % self.models:
             raise InputError(
                 f"decentralized.num_models is {self.models}, which does not divide the global batch of "
                 f"{global_batch_size}.\nSet training.global_batch_size to a multiple of {self.models}."
             )
-        return global_batch_size
+
+    def open(self, source: Source) -> Dataset[Passage]:
+        return open_dataset(source, self.recipe.data, TEXT)
 
     def presentations(self, stage: Stage, rows: Dataset[Passage], rows_per_update: int, model: ModelPin) -> int:
         """The least of the limits that are given, rounded down so that every model gets as many windows."""
@@ -60,7 +61,7 @@ class Pretrain(Method):
             )
         return min(limits) // self.models * self.models
 
-    def details(self, model: ModelPin, earlier: Json | None) -> Json:
+    def details(self, model: ModelPin) -> Json:
         return {"tokens_per_row": self._window(model)}
 
     def notes(self, stage: Stage, rows: Dataset[Passage], presentations: int) -> list[str]:

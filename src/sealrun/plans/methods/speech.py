@@ -11,27 +11,33 @@ from sealrun.plans.codecs import FORMAT, Codec, pin_codec, saved_speech
 from sealrun.plans.difference import differences
 from sealrun.plans.methods.base import Method
 from sealrun.plans.pins import ModelPin
-from sealrun.plans.plan import Plan
-from sealrun.plans.recipe import Recipe
 from sealrun.plans.speech import SpeechSettings
 from sealrun.storage import Json
 
 _EXAMPLES = 5
+_USAGE = """```
+sealrun speak FOLDER "Hello." -o hello.wav
+```
+
+transformers loads only its backbone. The talker is `talker.safetensors`, and `speech.json` names the codec
+and what a prompt must hold."""
 
 
 class Speech(Method):
-    def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
-        super().__init__(recipe, earlier)
-        self.settings = recipe.speech or SpeechSettings()
-        if recipe.evaluation and recipe.evaluation.scorer:
+    objective = "sealrun.training.objectives.speech:Speech"
+    keys = frozenset({"speech"})
+    usage = _USAGE
+
+    @property
+    def settings(self) -> SpeechSettings:
+        return self.recipe.speech or SpeechSettings()
+
+    def check(self, global_batch_size: int) -> None:
+        if self.recipe.evaluation and self.recipe.evaluation.scorer:
             raise InputError(
                 "A speech run measures its held-out loss, and has no evaluation.scorer. Remove it, and score the "
                 "finished run with `sealrun eval RUN --data FILE --scorer wer`."
             )
-        given = {f"data.{key}": getattr(recipe.data, key) for key in ("tools", "system", "plain_text")}
-        given["chat_template_kwargs"] = recipe.chat_template_kwargs.model_dump(exclude_none=True)
-        if unused := [key for key, value in given.items() if value]:
-            raise InputError(f"{unused[0]} is for conversations, and method is speech. Remove it.")
 
     @cached_property
     def codec(self) -> Codec:
@@ -48,7 +54,7 @@ class Speech(Method):
     def audio_hours(self, rows: Dataset[Utterance]) -> float:
         return math.fsum(row.clip.seconds for row in rows) / 3600
 
-    def details(self, model: ModelPin, earlier: Json | None) -> Json:
+    def details(self, model: ModelPin) -> Json:
         talker = self.settings.talker.model_dump(exclude_defaults=True)
         if saved := saved_speech(model):
             had = {"codec": saved.codec.identity, "talker": saved.talker.model_dump()}

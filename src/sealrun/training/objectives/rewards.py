@@ -5,6 +5,7 @@ import statistics
 
 from sealrun.data.rows import Row
 from sealrun.plans.inputs import planned_scorer
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.scoring.scorers import Score, Scorer
 
@@ -15,8 +16,8 @@ class Rewards(Scorer):
     name = "rewards"
 
     def __init__(self, plan: Plan) -> None:
-        self.scorers = [planned_scorer(plan, reward.name) for reward in plan.recipe.weighted_rewards]
-        self.weights = [reward.weight for reward in plan.recipe.weighted_rewards]
+        self.scorers = [planned_scorer(plan, reward.name) for reward in spec_of(plan.recipe).rewards]
+        self.weights = [reward.weight for reward in spec_of(plan.recipe).rewards]
 
     def __call__(self, rows: list[Row], completions: list[str], completion_ids: list[list[int]]) -> list[Score]:
         return [self.total(scores) for scores in self.each(rows, completions, completion_ids)]

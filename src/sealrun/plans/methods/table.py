@@ -1,0 +1,28 @@
+"""The one table of methods. A new method is a spec, an objective and a line here."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # recipes and plans consult this table, and the specs import them
+    from sealrun.plans.methods.base import Method
+    from sealrun.plans.plan import Plan
+    from sealrun.plans.recipe import Recipe
+
+METHODS: dict[str, str] = {
+    "sft": "sealrun.plans.methods.chat:Sft",
+    "grpo": "sealrun.plans.methods.chat:Grpo",
+    "pretrain": "sealrun.plans.methods.pretrain:Pretrain",
+    "speech": "sealrun.plans.methods.speech:Speech",
+}
+
+
+def spec_of(recipe: "Recipe", earlier: "Plan | None" = None) -> "Method":
+    """`earlier` is the plan of an existing run, whose pins stay."""
+    spec: Method = resolve_name(METHODS[recipe.method])(recipe, earlier)
+    return spec
+
+
+def methods_where(holds: "Callable[[type[Method]], object]") -> str:
+    """Their names for a message, as in "sft or grpo"."""
+    return " or ".join(name for name, spec in METHODS.items() if holds(resolve_name(spec)))
