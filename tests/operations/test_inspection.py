@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -64,3 +65,11 @@ def test_a_grpo_prompt_is_shared_by_its_completions(tmp_path):
     assert result["sharing"]["saved"] == 0.75
     assert result["examples"][0]["text"].endswith("<|im_start|>assistant\n")
     assert "128 of them kept for the completion" in command("inspect", recipe).stdout
+
+
+def test_a_stage_in_which_no_row_fits_is_shown_as_refused_even_if_rows_may_be_dropped(tmp_path):
+    (tmp_path / "long.jsonl").write_text(json.dumps(chat("a" * 100, "b")))
+    recipe = write_recipe(tmp_path, rows=[chat("a", "b")], data={"overlong": "drop"}, training={"max_length": 61})
+    stages = [{"name": "short", "dataset": "train.jsonl"}, {"name": "long", "dataset": "long.jsonl"}]
+    result = inspect(recipe, {"dataset": None, "training.max_steps": None, "stages": stages})
+    assert result["overlong"]["remedy"] == "Raise training.max_length to 121: as it is, no row fits."

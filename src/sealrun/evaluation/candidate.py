@@ -7,7 +7,7 @@ from functools import cached_property
 from sealrun.compute.generation import generate
 from sealrun.compute.network import Network
 from sealrun.data.dataset import Dataset
-from sealrun.data.problems import check_rows
+from sealrun.data.problems import Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError
 from sealrun.evaluation.scoring import score_rows
@@ -15,6 +15,7 @@ from sealrun.models.loading import choose_device, context_length, load_config, l
 from sealrun.plans.pins import ModelPin
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
+from sealrun.tokens.overlong import PROMPT, Limit
 from sealrun.tokens.rendering import Renderer
 
 _ROWS_AT_ONCE = 128
@@ -34,31 +35,26 @@ class Candidate:
     def __init__(self, pin: ModelPin, renderer: Renderer, *, use_cpu: bool = False) -> None:
         self.renderer, self._pin, self._use_cpu = renderer, pin, use_cpu
         config = load_config(pin)
-        self._context = context_length(config) or math.inf
+        self._context = context_length(config)
         self._vocabulary = getattr(config.get_text_config(), "vocab_size", None) or math.inf
 
     @cached_property
     def _network(self) -> Network:
         return Network(load_model(self._pin, choose_device(self._use_cpu)))
 
-    def overlong_rows(self, rows: Dataset[Row], *, loss: bool, drop: bool) -> set[int]:
+    def overlong_rows(self, rows: Dataset[Row] | list[Row], *, loss: bool, policy: str | None) -> set[int]:
         """Renders every row, and refuses those that cannot be measured, unless they may be dropped."""
-        overlong, numbers = set(), iter(range(len(rows)))
-
-        def problem(row: Row) -> str | None:
-            number = next(numbers)
+        whole, prompt = Limit(policy, context=self._context), Limit(policy, None, self._context, 1, PROMPT)
+        lengths: dict[Limit, dict[int, int]] = {whole: {}, prompt: {}}
+        problems = Problems()
+        for number, row in enumerate(rows):
+            limit = whole if loss and row.trained else prompt
             try:
-                too_long = self._too_long(row, loss)
+                lengths[limit][number] = self._length(row, whole=limit is whole)
             except InputError as error:
-                return str(error)
-            if too_long and not drop:
-                return f'{too_long}. Shorten it, or set data.overlong to "drop".'
-            if too_long:
-                overlong.add(number)
-            return None
-
-        check_rows(rows, problem)
-        return overlong
+                problems.add(row.place, error)
+        problems.refuse()
+        return {n for limit, found in lengths.items() for n in limit.dropped(found, lambda n: rows[n].place)}
 
     def measure(
         self,
@@ -87,26 +83,19 @@ class Candidate:
         return results
 
     def complete(self, rows: list[Row], max_new_tokens: int, temperature: float, seeds: list[int]) -> list[Json]:
-        for row in rows:
-            if too_long := self._too_long(row, loss=False):
-                raise InputError(f"{row.place}: {too_long}. Shorten it.")
+        self.overlong_rows(rows, loss=False, policy=None)
         prompts, stops = [self.renderer.prompt(row) for row in rows], self.renderer.stop_ids
         completions = generate(self._network, prompts, stops, max_new_tokens, temperature=temperature, seeds=seeds)
         return [{"completion": self.renderer.decode(done.ids), "finished": done.finished} for done in completions]
 
-    def _too_long(self, row: Row, loss: bool) -> str | None:
-        if loss and row.trained:
-            what, texts, room = "row", [ids for ids, _ in self.renderer.sequences(row)], self._context
-        else:
-            what, texts, room = "prompt", [self.renderer.prompt(row)], self._context - 1
+    def _length(self, row: Row, *, whole: bool) -> int:
+        texts = [ids for ids, _ in self.renderer.sequences(row)] if whole else [self.renderer.prompt(row)]
         if (highest := max(map(max, texts))) >= self._vocabulary:
             raise InputError(
                 f"{row.place}: the model has no embedding for the token {self.renderer.text([highest])}. "
                 "Use the model's own tokenizer."
             )
-        if (length := max(map(len, texts))) <= room:
-            return None
-        return f"the {what} is {length:,} tokens long, and the model's context is {self._context:,}"
+        return max(map(len, texts))
 
     def _losses(self, rows: list[Row]) -> list[Json]:
         by_row = [self.renderer.sequences(row) for row in rows]

@@ -168,8 +168,8 @@ def _measure(
         open_candidate(pin, layout, uses_tools=rows.uses_tools, use_cpu=use_cpu)
         for pin, layout in zip(pins, layouts, strict=True)
     ]
-    drop = layouts[0].data.overlong == "drop"
-    dropped = {number for candidate in waiting for number in candidate.overlong_rows(rows, loss=loss, drop=drop)}
+    policy = layouts[0].data.overlong
+    dropped = {number for candidate in waiting for number in candidate.overlong_rows(rows, loss=loss, policy=policy)}
     notes = list(dict.fromkeys([*rows.notes, *(note for candidate in waiting for note in candidate.renderer.notes)]))
     results: list[list[Json]] = []
 

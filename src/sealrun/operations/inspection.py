@@ -18,7 +18,8 @@ from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
-from sealrun.tokens.cache import TokenizedRows, overlong_remedy, prompted, tokenized
+from sealrun.tokens.cache import TokenizedRows, prompted, tokenized
+from sealrun.tokens.overlong import Limit
 from sealrun.tokens.rendering import Renderer, plan_renderer
 from sealrun.tokens.sequences import Sequence
 
@@ -41,13 +42,8 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
     context = context_length(load_config(plan.model))
     max_length = plan.recipe.training.max_length or context
     reserve = spec_of(plan.recipe).completion_room
-    limit = None if max_length is None else max_length - reserve
+    limit = Limit(plan.recipe.data.overlong, max_length, context, reserve)
     stages = [_tokens(plan, rows, renderer) for rows in inputs.stages]
-    lengths = np.concatenate([tokens.lengths for tokens in stages])
-    overlong = _overlong(inputs.stages, stages, limit)
-    some_fit = overlong["rows"] < len(lengths)
-    refused = overlong["rows"] and not (some_fit and plan.recipe.data.overlong == "drop")
-    overlong["remedy"] = overlong_remedy(int(lengths.max()) + reserve, context, some_fit=some_fit) if refused else None
     shown = (
         _example(renderer, row, sequence)
         for rows, tokens in zip(inputs.stages, stages, strict=True)
@@ -58,11 +54,11 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
         "plan_id": plan.plan_id,
         "rows": plan.rows,
         "examples": list(shown),
-        "lengths": _lengths(lengths),
+        "lengths": _lengths(np.concatenate([tokens.lengths for tokens in stages])),
         "max_length": max_length,
         "reserved_for_completion": reserve,
-        "overlong": overlong,
-        "sharing": _sharing(plan, stages, limit),
+        "overlong": _overlong(inputs.stages, stages, limit),
+        "sharing": _sharing(plan, stages, limit.room),
         "stop_tokens": renderer.tokenizer.convert_ids_to_tokens(renderer.stop_ids),
         "notes": [*plan.notes, *renderer.notes],
     }
@@ -109,16 +105,20 @@ def _lengths(lengths: np.ndarray) -> Json:
     }
 
 
-def _overlong(datasets: list[Dataset[Row]], stages: list[TokenizedRows], limit: int | None) -> Json:
-    count, first = 0, []
-    for rows, tokens in zip(datasets, stages, strict=True):
-        numbers = [] if limit is None else np.flatnonzero(tokens.lengths > limit).tolist()
-        count += len(numbers)
-        first += [{"place": rows[n].place, "tokens": int(tokens.lengths[n])} for n in numbers[:_LISTED_ROWS]]
-    return {"rows": count, "first": first[:_LISTED_ROWS]}
+def _overlong(datasets: list[Dataset[Row]], stages: list[TokenizedRows], limit: Limit) -> Json:
+    """`train` judges each stage by itself, and the remedy is for the longest row that it would refuse."""
+    found = [(rows, tokens.longer_than(limit.room)) for rows, tokens in zip(datasets, stages, strict=True)]
+    listed = ({"place": rows[n].place, "tokens": length} for rows, lengths in found for n, length in lengths.items())
+    longest_first = sorted(found, key=lambda pair: -max(pair[1].values(), default=0))
+    remedies = (limit.remedy(lengths, len(rows)) for rows, lengths in longest_first)
+    return {
+        "rows": sum(len(lengths) for _, lengths in found),
+        "first": list(islice(listed, _LISTED_ROWS)),
+        "remedy": next(filter(None, remedies), None),
+    }
 
 
-def _sharing(plan: Plan, stages: list[TokenizedRows], limit: int | None) -> Json:
+def _sharing(plan: Plan, stages: list[TokenizedRows], room: float) -> Json:
     """Over some of the planned updates, spread across the run: their tokens, and their trees' nodes."""
     steps = range(1, plan.total_updates + 1, math.ceil(plan.total_updates / _SAMPLED_UPDATES))
     copies = plan.global_batch_size // plan.rows_per_update
@@ -127,7 +127,7 @@ def _sharing(plan: Plan, stages: list[TokenizedRows], limit: int | None) -> Json
         stage, places = locate(plan, step)
         tokens = stages[stage]
         numbers = [row_at(place, len(tokens), plan.recipe.seed, stage) for place in places]
-        batch = [ids for n in numbers if limit is None or tokens.lengths[n] <= limit for ids, _ in tokens[n]]
+        batch = [ids for n in numbers if tokens.lengths[n] <= room for ids, _ in tokens[n]]
         plain += copies * sum(map(len, batch))
         shared += len(Tree(batch)) if batch else 0
     return {"updates": len(steps), "tokens": plain, "tree_tokens": shared, "saved": 1 - shared / plain if plain else 0}

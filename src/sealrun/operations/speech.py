@@ -26,6 +26,7 @@ from sealrun.plans.speech import MOSS
 from sealrun.runs.layout import enclosing_run
 from sealrun.settings import LocalPath, ModelName, NonNegative, Section, Text
 from sealrun.storage import Json, derive_seed
+from sealrun.tokens.overlong import SPEECH, Limit
 
 TEMPERATURE = 0.8
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -125,30 +126,31 @@ def evaluate_speech(
 
     listener = Listener(whisper, settings.listener.language, settings.listener.choices) if whisper else None
     speakers = [Speaker(model.pin, model.saved) for model in models]
-    fits = [
-        all(speaker.fits(row) for speaker, row in zip(speakers, same, strict=True)) for same in zip(*rows, strict=True)
-    ]
-    _require_fit(rows[0], fits, settings.data)
+    kept = list(range(len(rows[0])))
+    for speaker, own in zip(speakers, rows, strict=True):  # a row that is too long for one model is dropped for all
+        limit = Limit(settings.data.overlong, context=speaker.context, wording=SPEECH)
+        dropped = limit.dropped({n: speaker.length(own[n]) for n in kept}, lambda n: rows[0][n].place, len(kept))
+        kept = [number for number in kept if number not in dropped]
     done, measured = count(1), list[list[Json]]()
     for speaker, own in zip(speakers, rows, strict=True):
         found = measure(
             speaker,
-            [row for row, fit in zip(own, fits, strict=True) if fit],
+            [own[number] for number in kept],
             listener,
             max_frames=max_frames,
             temperature=settings.temperature,
             round_trip=not measured,
-            on_row=lambda: progress(next(done), sum(fits) * len(models)) if progress else None,
+            on_row=lambda: progress(next(done), len(kept) * len(models)) if progress else None,
         )
         measured.append(found)
     results, *other = measured
-    report = {"model": pins[0][0], "data": data, "scorer": scorer, "rows": len(fits), **summarize_speech(results)}
-    report |= {"dropped": fits.count(False), "listener": whisper and whisper.identity | {"name": whisper.name}}
+    report = {"model": pins[0][0], "data": data, "scorer": scorer, "rows": len(rows[0]), **summarize_speech(results)}
+    report |= {"dropped": len(rows[0]) - len(kept), "listener": whisper and whisper.identity | {"name": whisper.name}}
     for theirs in other:
         report |= {"against": {"model": pins[1][0], **summarize_speech(theirs)}, **compare_speech(results, theirs)}
         results = [ours | {"against": found} for ours, found in zip(results, theirs, strict=True)]
     other_codec = models[0].saved.codec.identity != models[-1].saved.codec.identity
-    notes = ["The two models have other codecs, so their losses are not comparable."] * other_codec
+    notes = ["The two models have other codecs, so their losses are not comparable."] if other_codec else []
     return report | {"notes": notes, "results": results}
 
 
@@ -231,9 +233,3 @@ def _open_rows(data: str, settings: DataSettings, model: _Model, max_rows: int |
         settings = settings.model_copy(update={"columns": trained})
     rows = open_dataset(data, settings, Spoken(model.saved.codec.code_format, list(model.saved.prompt)))
     return list(subset(rows, max_rows, 0) if max_rows else rows)
-
-
-def _require_fit(rows: list[Utterance], fits: list[bool], settings: DataSettings) -> None:
-    if not any(fits) or (not all(fits) and settings.overlong == "error"):
-        remedy = "Cut the recording" + (", or add --set data.overlong=drop." if any(fits) else "s: none fits.")
-        raise InputError(f"{rows[fits.index(False)].place}: the row is longer than the model's context. {remedy}")

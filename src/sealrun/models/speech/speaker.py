@@ -49,9 +49,8 @@ class Speaker:
         """The real speech, after the codec has had it."""
         return self.coder.decode(self.coder.codes(row.clip))
 
-    def fits(self, row: Utterance) -> bool:
-        frames = max(row.clip.frames, row.prompt.frames or 0)
-        return not self.context or len(self.prompter.tokens(row.prompt)) + frames <= self.context
+    def length(self, row: Utterance) -> int:
+        return len(self.prompter.tokens(row.prompt)) + max(row.clip.frames, row.prompt.frames or 0)
 
     @torch.no_grad()
     def losses(self, row: Utterance) -> tuple[float, float]:
