@@ -2,45 +2,72 @@
 
 import json
 import tarfile
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support.processes import sealrun as command
 from support.recipes import training_lines
 
 import sealrun
 from sealrun.plans.plan import read_plan
 
-ARCHIVES = sorted(Path(__file__).with_name("fixtures").glob("*.tar.xz"))
+FIXTURES = Path(__file__).with_name("fixtures")
+RUNS = {
+    "format-1": ["sft", "trl", "fsdp", "grpo", "ladder", "gossip", "speech"],
+    "format-1-pretrain": ["pretrain"],
+}
+WHOLE = ["format-1"]
+"""The archives that also hold a saved plan, a sweep and a learner."""
 CHANGED = {"allow_environment_change": True}
 
 
-@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
-def stores(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(request.param) as archive:
-        archive.extractall(folder, filter="tar")
-    return folder / "stores"
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    @cache
+    def unpack(name):
+        folder = tmp_path_factory.mktemp("stored")
+        with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
+            archive.extractall(folder, filter="tar")
+        return folder / "stores"
+
+    return unpack
 
 
-@pytest.fixture
+@pytest.fixture(params=WHOLE)
+def stores(request, unpacked):
+    return unpacked(request.param)
+
+
 def expected(stores):
     return json.loads((stores / "expected.json").read_text())
 
 
-def test_there_are_archives():
-    assert ARCHIVES
+def weights(run):
+    tensors = load_file(next((run / "model").glob("*.safetensors")))
+    return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
 
 
-@pytest.mark.parametrize("name", ["sft", "trl", "fsdp", "grpo", "ladder", "gossip", "speech"])
-def test_a_paused_run_keeps_its_id_and_resumes_to_the_same_losses(stores, expected, name):
-    run, wanted = stores / name / "run", expected["runs"][name]
+def test_every_archive_is_opened():
+    assert {path.name for path in FIXTURES.glob("*.tar.xz")} == {f"{name}.tar.xz" for name in RUNS}
+
+
+@pytest.mark.parametrize(("archive", "name"), [(archive, name) for archive in RUNS for name in RUNS[archive]])
+def test_a_paused_run_keeps_its_id_and_resumes_to_the_same_losses(unpacked, archive, name):
+    """Today's kernels may round otherwise. Other rows, or another order, would move a loss far more."""
+    run, wanted = unpacked(archive) / name / "run", expected(unpacked(archive))["runs"][name]
     status = command("status", run, "--json").json
     assert (status["status"], status["steps"]) == ("paused", 2) and sealrun.verify(run)["ok"]
     result = sealrun.train(run.with_suffix(".json"), **CHANGED)
-    assert (result["status"], result["plan_id"]) == ("completed", wanted["plan_id"])
+    assert (result["status"], result["plan_id"], result["same_bits"]) == ("completed", wanted["plan_id"], False)
     assert [line["loss"] for line in training_lines(run)] == pytest.approx(wanted["losses"], rel=1e-4, abs=1e-6)
     assert sealrun.verify(run)["ok"] and not (run / "quarantine").exists()
+    if name in ("sft", "pretrain"):
+        unbroken = run.with_name("finished")
+        assert [line["tokens"] for line in training_lines(run)] == [line["tokens"] for line in training_lines(unbroken)]
+        assert np.linalg.norm(weights(run) - weights(unbroken)) < result["weight_change"]["l2"] / 1000
 
 
 def test_a_finished_run_is_evaluated_exported_and_reported(stores, tmp_path):
@@ -52,14 +79,14 @@ def test_a_finished_run_is_evaluated_exported_and_reported(stores, tmp_path):
     assert (tmp_path / "merged/model.safetensors").exists() and (run / "report.html").exists()
 
 
-def test_a_saved_plan_keeps_its_id(stores, expected):
-    assert read_plan(stores / "sft/saved-plan.json").plan_id == expected["runs"]["sft"]["plan_id"]
+def test_a_saved_plan_keeps_its_id(stores):
+    assert read_plan(stores / "sft/saved-plan.json").plan_id == expected(stores)["runs"]["sft"]["plan_id"]
 
 
-def test_a_sweep_passes_its_audit_with_the_same_figures(stores, expected):
+def test_a_sweep_passes_its_audit_with_the_same_figures(stores):
     groups = command("sweep", "run", stores / "sweep", "--json").json["groups"]
     assert [(group["settings"], group["mean"]) for group in groups] == [
-        (group["settings"], pytest.approx(group["mean"])) for group in expected["groups"]
+        (group["settings"], pytest.approx(group["mean"])) for group in expected(stores)["groups"]
     ]
 
 

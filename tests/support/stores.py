@@ -45,6 +45,7 @@ def _recipes(root):
         "model": {"config": tiny_config(**_SHAPE), "tokenizer": _MODEL},
         "training": {"max_length": 16},
     }
+    yield write_recipe(folder("pretrain"), lora=None, evaluation=held_out, **pretraining), 1
     yield write_recipe(folder("gossip"), lora=None, decentralized={"num_models": 2}, **pretraining), 1
     shutil.copytree(tiny_codec(), root / "codec")
     speech = {"codec": {"name": "../codec", "codebooks": BOOKS}}
@@ -59,7 +60,7 @@ def make(root):
         result = sealrun.train(recipe, workers=workers)
         losses = [line["loss"] for line in training_lines(run)]
         expected[run.parent.name] = {"plan_id": result["plan_id"], "losses": losses}
-        if run.parent.name == "sft":
+        if run.parent.name in ("sft", "pretrain"):
             run.rename(run.with_name("finished"))
             planning.plan(recipe).save(run.with_name("saved-plan.json"))
         else:
