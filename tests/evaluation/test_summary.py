@@ -2,11 +2,12 @@ import random
 
 import pytest
 
+from sealrun.evaluation.results import Measured
 from sealrun.evaluation.summary import compare, summarize
 
 
 def result(score=None, loss=None, tokens=0, **others):
-    return {"score": score, "loss": loss, "target_tokens": tokens, "unparseable": False, "finished": True} | others
+    return Measured("line 1", score=score, loss=loss, target_tokens=tokens, **{"finished": True} | others)
 
 
 def test_the_loss_is_per_token_and_not_a_mean_of_row_means():

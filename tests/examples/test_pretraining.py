@@ -34,8 +34,8 @@ def test_the_reference_model_has_exactly_the_published_size(example):
 
 def test_the_reference_sweep_has_240_runs_of_the_published_length(example):
     planned = plan(example / "reference.yaml")
-    assert planned.stages[0].presentations * planned.details["tokens_per_row"] == 408_068_096
-    assert planned.global_batch_size * planned.details["tokens_per_row"] == 131_072
+    assert planned.stages[0].presentations * planned.details.tokens_per_row == 408_068_096
+    assert planned.global_batch_size * planned.details.tokens_per_row == 131_072
     assert len({run["plan_id"] for run in preview(example / "reference-sweep.yaml")["runs"]}) == 240
 
 

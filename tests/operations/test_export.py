@@ -104,7 +104,7 @@ def test_lora_on_lora_saves_one_adapter_over_the_original_base(tmp_path, family)
     assert export(second, tmp_path / "adapter")["largest_difference"] < 1e-4
     joined, parent = (logits(PeftModel.from_pretrained(plain(base), run / "model")) for run in (second, first))
     assert (joined - parent).abs().max() > 0.01
-    assert [step["plan_id"] for step in plan(write_recipe(tmp_path, "third", model="./adapter")).lineage] == [
+    assert [step.plan_id for step in plan(write_recipe(tmp_path, "third", model="./adapter")).lineage] == [
         plan(first).plan_id,
         plan(second).plan_id,
     ]
@@ -137,7 +137,7 @@ def test_a_foreign_adapter_on_a_tied_layer_computes_what_it_does_under_peft(tmp_
 def test_a_merged_export_is_a_model_to_go_on_from(run, tmp_path):
     export(run, tmp_path / "merged", merge=True)
     later = train(tmp_path, model="./merged")
-    assert plan(later).lineage[0]["plan_id"] == plan(run).plan_id
+    assert plan(later).lineage[0].plan_id == plan(run).plan_id
     assert export(later, tmp_path / "out")["kind"] == "adapter"
 
 

@@ -7,7 +7,7 @@ import pytest
 from sealrun.plans.environment import PACKAGE
 from sealrun.plans.methods.chat import Sft
 from sealrun.plans.methods.table import METHODS, spec_of
-from sealrun.plans.plan import read_plan
+from sealrun.plans.plan import Details, read_plan
 
 EXEMPT = ("plans/methods/", "training/", "integrations/")
 
@@ -16,6 +16,9 @@ class Twice(Sft):
     trl_executor = None
     keys = Sft.keys | {"training.beta"}
     sequences_per_row = 2
+
+    def details(self, model):
+        return Details(margin=3)
 
 
 @pytest.fixture
@@ -51,6 +54,7 @@ def test_nothing_outside_the_specs_asks_which_method_it_has():
 def test_a_line_in_the_table_is_enough_to_plan_a_method_and_read_its_plan(project, twice):
     planned = project.plan("method: twice\ntraining: {beta: 0.5, global_batch_size: 4, num_train_epochs: 1}")
     assert (planned.definition["method"], planned.rows_per_update, planned.total_updates) == ("twice", 2, 5)
+    assert planned.definition["details"] == {"margin": 3}
     planned.save(project.folder / "plan.json")
     assert read_plan(project.folder / "plan.json") == planned
 

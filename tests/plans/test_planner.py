@@ -187,6 +187,11 @@ def test_planning_imports_nothing_heavy_and_runs_no_code_of_the_users(project):
     assert [(stage["name"], stage["updates"]) for stage in shown["stages"]] == [("train", 10)]
 
 
+def test_a_model_whose_origin_file_lacks_keys_is_refused_by_that_files_name(project):
+    project.write("model/sealrun.json", '{"format": 1}')
+    assert "sealrun.json is not as Sealrun wrote it" in project.refusal()
+
+
 def test_a_refusal_exits_2_and_shows_the_users_text_as_text(project, capsys):
     project.write("train.jsonl", json.dumps({"[/bold]{x}\x1b[2J": 1}))
     with pytest.raises(SystemExit) as caught:

@@ -27,7 +27,7 @@ FOUR = {"num_models": 4}
 def test_a_run_is_as_long_as_its_tightest_limit(tmp_path, length, decentralized, windows):
     planned = plan(pretrain_recipe(tmp_path, training={"max_steps": None} | length, decentralized=decentralized))
     assert (planned.rows, planned.stages[0].presentations) == (30, windows)
-    assert (planned.total_updates, planned.details) == (-(-windows // 8), {"tokens_per_row": WINDOW})
+    assert (planned.total_updates, planned.to_json()["details"]) == (-(-windows // 8), {"tokens_per_row": WINDOW})
 
 
 def test_planning_epochs_imports_neither_torch_nor_transformers(tmp_path):

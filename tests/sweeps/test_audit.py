@@ -13,7 +13,7 @@ from support.sweeps import RATE, finished_sweep, formula, pretend, pretend_all, 
 
 from sealrun.operations.training import job_of
 from sealrun.plans.cluster import CheckpointSettings
-from sealrun.plans.plan import Plan
+from sealrun.plans.plan import Details, Plan
 from sealrun.storage import hash_file
 from sealrun.sweeps import frozen, planning
 from sealrun.sweeps.launches import TaskEnd, read_launches
@@ -224,7 +224,7 @@ def test_runs_that_are_sealed_but_not_as_planned_fail(sweep):
 
 
 def test_a_run_must_train_on_the_tokens_that_were_planned(tmp_path, monkeypatch):
-    monkeypatch.setattr("sealrun.plans.methods.base.Method.details", lambda *_: {"tokens_per_row": 8})
+    monkeypatch.setattr("sealrun.plans.methods.base.Method.details", lambda *_: Details(tokens_per_row=8))
     (found,) = failures(finished_sweep(tmp_path, grid={}, seeds=[1]))
     assert "it trained on 40 tokens, and 128 were planned" in found
 

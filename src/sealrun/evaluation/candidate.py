@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 from sealrun.compute.generation import generate
@@ -10,6 +11,7 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.problems import Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError
+from sealrun.evaluation.results import RowResult
 from sealrun.evaluation.scoring import score_rows
 from sealrun.models.loading import choose_device, context_length, load_config, load_model
 from sealrun.plans.pins import ModelPin
@@ -19,16 +21,6 @@ from sealrun.tokens.overlong import PROMPT, Limit
 from sealrun.tokens.rendering import Renderer
 
 _ROWS_AT_ONCE = 128
-_UNMEASURED = {
-    "completion": None,
-    "score": None,
-    "unparseable": False,
-    "finished": None,
-    "prompt_tokens": 0,
-    "completion_tokens": 0,
-    "loss": None,
-    "target_tokens": 0,
-}
 
 
 class Candidate:
@@ -65,19 +57,18 @@ class Candidate:
         *,
         loss: bool,
         progress: Callable[[int, int], None] | None = None,
-    ) -> list[Json]:
+    ) -> list[RowResult]:
         """One result for each row, in order."""
-        results: list[Json] = []
+        results: list[RowResult] = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             chunk = {number: rows[number] for number in range(start, min(start + _ROWS_AT_ONCE, len(rows)))}
-            results += [{"place": row.place, **_UNMEASURED, "dropped": n in dropped} for n, row in chunk.items()]
-            kept = {number: row for number, row in chunk.items() if number not in dropped}
-            parts = [self._losses(list(kept.values()))] if loss else []
+            kept = [row for number, row in chunk.items() if number not in dropped]
+            losses = self._losses(kept) if loss else [(None, 0)] * len(kept)
+            found = [RowResult(row.place) for row in kept]
             if scorer:
-                parts.append(score_rows(self._network, self.renderer, list(kept.values()), scorer, max_new_tokens))
-            for part in parts:
-                for number, found in zip(kept, part, strict=True):
-                    results[number] |= found
+                found = score_rows(self._network, self.renderer, kept, scorer, max_new_tokens)
+            whole = (replace(one, loss=mean, target_tokens=n) for one, (mean, n) in zip(found, losses, strict=True))
+            results += [RowResult(row.place, dropped=True) if n in dropped else next(whole) for n, row in chunk.items()]
             if progress:
                 progress(len(results), len(rows))
         return results
@@ -97,14 +88,15 @@ class Candidate:
             )
         return max(map(len, texts))
 
-    def _losses(self, rows: list[Row]) -> list[Json]:
+    def _losses(self, rows: list[Row]) -> list[tuple[float | None, int]]:
+        """Each row's loss per target token, and how many it has."""
         by_row = [self.renderer.sequences(row) for row in rows]
         flat = [sequence for sequences in by_row for sequence in sequences]
         sums = iter(self._network.losses(flat) if flat else ())
-        results: list[Json] = []
+        results = []
         for row, sequences in zip(rows, by_row, strict=True):
             total, tokens = sum(next(sums) for _ in sequences), sum(len(trained) for _, trained in sequences)
             if not math.isfinite(total):
                 raise SealrunError(f"{row.place}: the loss is {total}, so the model's weights are damaged or diverged.")
-            results.append({"loss": total / tokens, "target_tokens": tokens} if tokens else {})
+            results.append((total / tokens if tokens else None, tokens))
         return results

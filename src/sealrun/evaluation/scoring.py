@@ -3,14 +3,14 @@
 from sealrun.compute.generation import generate
 from sealrun.compute.network import Network
 from sealrun.data.rows import Row
+from sealrun.evaluation.results import RowResult
 from sealrun.scoring.scorers import Scorer
-from sealrun.storage import Json
 from sealrun.tokens.rendering import Renderer
 
 
 def score_rows(
     network: Network, renderer: Renderer, rows: list[Row], scorer: Scorer, max_new_tokens: int
-) -> list[Json]:
+) -> list[RowResult]:
     """A row's score is None where the scorer leaves it unscored."""
     if not rows:
         return []
@@ -19,14 +19,14 @@ def score_rows(
     texts = [renderer.decode(completion.ids) for completion in completions]
     scores = scorer(rows, texts, [completion.ids for completion in completions])
     return [
-        {
-            "place": row.place,
-            "completion": text,
-            "score": score.value,
-            "unparseable": score.unparseable,
-            "finished": completion.finished,
-            "prompt_tokens": len(prompt),
-            "completion_tokens": len(completion.ids),
-        }
+        RowResult(
+            place=row.place,
+            completion=text,
+            score=score.value,
+            unparseable=score.unparseable,
+            finished=completion.finished,
+            prompt_tokens=len(prompt),
+            completion_tokens=len(completion.ids),
+        )
         for row, prompt, completion, text, score in zip(rows, prompts, completions, texts, scores, strict=True)
     ]

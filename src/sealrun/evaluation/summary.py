@@ -1,14 +1,16 @@
 """From per-row results to figures with intervals."""
 
 import math
+from collections.abc import Sequence
 
+from sealrun.evaluation.results import Measured
 from sealrun.scoring.statistics import Paired, mean_interval, paired_difference, student_difference, student_interval
 from sealrun.storage import Json
 
 
-def summarize(results: list[Json]) -> Json:
-    scores = [result["score"] for result in results if result["score"] is not None]
-    losses = _loss_shares([result for result in results if result["target_tokens"]])
+def summarize(results: Sequence[Measured]) -> Json:
+    scores = [result.score for result in results if result.score is not None]
+    losses = _loss_shares([result for result in results if result.target_tokens])
     score, loss = mean_interval(scores) if scores else None, student_interval(losses) if losses else None
     return {
         "score": score and score.mean,
@@ -16,20 +18,20 @@ def summarize(results: list[Json]) -> Json:
         "loss": loss and loss.mean,
         "loss_interval": loss and bounds(loss.low and max(loss.low, 0.0), loss.high),  # no loss is negative
         "scored": len(scores),
-        "unparseable": sum(result["unparseable"] for result in results),
-        "cut_off": sum(result["finished"] is False for result in results),
+        "unparseable": sum(result.unparseable for result in results),
+        "cut_off": sum(result.finished is False for result in results),
     }
 
 
-def compare(first: list[Json], second: list[Json]) -> Json:
+def compare(first: Sequence[Measured], second: Sequence[Measured]) -> Json:
     """First minus second, over the rows that were measured for both."""
     pairs = list(zip(first, second, strict=True))
-    scored = [(a["score"], b["score"]) for a, b in pairs if a["score"] is not None and b["score"] is not None]
+    scored = [(a.score, b.score) for a, b in pairs if a.score is not None and b.score is not None]
     score = loss = None
     if scored:
         score = described(paired_difference([a for a, _ in scored], [b for _, b in scored]))
         score |= {"wins": sum(a > b for a, b in scored), "losses": sum(a < b for a, b in scored)}
-    if targets := [(a, b) for a, b in pairs if a["target_tokens"] and b["target_tokens"]]:
+    if targets := [(a, b) for a, b in pairs if a.target_tokens and b.target_tokens]:
         shares = zip(_loss_shares([a for a, _ in targets]), _loss_shares([b for _, b in targets]), strict=True)
         loss = described(student_difference([a - b for a, b in shares]))
     return {"difference": score, "loss_difference": loss}
@@ -44,8 +46,8 @@ def ratio_shares(rates: list[float], weights: list[int]) -> list[float]:
     return [whole + (rate - whole) * weight * len(pairs) / total for rate, weight in pairs]
 
 
-def _loss_shares(results: list[Json]) -> list[float]:
-    return ratio_shares([result["loss"] for result in results], [result["target_tokens"] for result in results])
+def _loss_shares(results: Sequence[Measured]) -> list[float]:
+    return ratio_shares([result.loss or 0.0 for result in results], [result.target_tokens for result in results])
 
 
 def described(paired: Paired) -> Json:

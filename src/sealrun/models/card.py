@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sealrun.plans.difference import flatten
 from sealrun.plans.methods.table import spec_of
+from sealrun.plans.origin import Origin
 from sealrun.plans.plan import Plan
-from sealrun.storage import Json
 
 _LOAD_WHOLE = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,7 +21,7 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 stops = GenerationConfig.from_pretrained(folder)"""
 
 
-def model_card(plan: Plan, origin: Json, *, adapter: bool) -> str:
+def model_card(plan: Plan, origin: Origin, *, adapter: bool) -> str:
     base = plan.model.weights
     header = [f"library_name: {'peft' if adapter else 'transformers'}", f"tags: [sealrun, {plan.recipe.method}]"]
     if base and base.commit:
@@ -31,13 +31,13 @@ def model_card(plan: Plan, origin: Json, *, adapter: bool) -> str:
         start = f"the local model {json.dumps(Path(base.name).name)}" if base else "fresh weights"
     facts = {
         "plan_id": plan.plan_id,
-        "weights_sha256": origin["weights_sha256"],
+        "weights_sha256": origin.weights_sha256,
         "updates": plan.total_updates,
         **flatten({key: value for key, value in plan.definition.items() if key not in {"model", "details"}}),
-        **flatten({"lineage": plan.lineage} if plan.lineage else {}),
+        **flatten(origin.model_dump(include={"lineage"}) if plan.lineage else {}),
         **flatten({"environment": plan.environment}),
     }
-    prompts = [name for name in ("tools", "system") if origin["prompts"][name]]
+    prompts = [name for name in ("tools", "system") if getattr(origin.prompts, name)]
     usage = spec_of(plan.recipe).usage or (
         f"```python\n{_LOAD_ADAPTER if adapter else _LOAD_WHOLE}\n```\n\n"
         "Use the tokenizer, chat template and stop tokens in this folder: they are the ones that it was trained with."

@@ -16,12 +16,11 @@ from sealrun.models.fingerprint import check_reloaded, fingerprint
 from sealrun.models.loading import choose_device, load_model
 from sealrun.models.lora import merge_adapter
 from sealrun.plans.methods.table import spec_of
-from sealrun.plans.pins import ORIGIN_FILE, ModelPin
+from sealrun.plans.origin import ORIGIN_FILE, Origin, Prompts
+from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan
-from sealrun.storage import Json, hash_file, read_json, write_json, write_text
+from sealrun.storage import hash_file, read_json, write_json, write_text
 from sealrun.tokens.rendering import Renderer
-
-FORMAT = 1
 
 
 def save_model(
@@ -29,17 +28,16 @@ def save_model(
 ) -> None:
     """`model` is a PeftModel or a plain one. The caller stages `folder`."""
     as_adapter = isinstance(model, PeftModel) and can_save_adapter(model, plan.model)
-    origin = {
-        "format": FORMAT,
-        "plan_id": plan.plan_id,
-        "weights_sha256": weights_sha256,
-        "lineage": plan.lineage,
-        "folder": str(plan.folder / "model"),
-        "base": plan.model.weights.identity if plan.model.weights else None,
-        "method": plan.recipe.method,
-        "prompts": _prompt_settings(plan),
-        "fingerprint": fingerprint(model, tokenizer, stop_ids),
-    }
+    origin = Origin(
+        plan_id=plan.plan_id,
+        weights_sha256=weights_sha256,
+        lineage=plan.lineage,
+        folder=str(plan.folder / "model"),
+        base=plan.model.weights.identity if plan.model.weights else None,
+        method=plan.recipe.method,
+        prompts=_prompts(plan),
+        fingerprint=fingerprint(model, tokenizer, stop_ids),
+    )
     folder.mkdir(parents=True, exist_ok=True)
     generation = generation_config(tokenizer, stop_ids)
     if as_adapter:
@@ -48,7 +46,7 @@ def save_model(
     else:
         save_whole(merge_adapter(copy.deepcopy(model)) if isinstance(model, PeftModel) else model, generation, folder)
     tokenizer.save_pretrained(folder)
-    write_json(folder / ORIGIN_FILE, origin)
+    write_json(folder / ORIGIN_FILE, origin.model_dump())
     write_text(folder / "README.md", model_card(plan, origin, adapter=as_adapter))
 
 
@@ -69,19 +67,18 @@ def save_whole(model: Any, generation: Any, folder: Path) -> None:
         model.generation_config = own
 
 
-def _prompt_settings(plan: Plan) -> Json:
-    """What `eval` and `generate` default to, so that the model is prompted as it was trained."""
+def _prompts(plan: Plan) -> Prompts:
     data = plan.recipe.data
     planned = plan.stages[0].files.get(data.tools or "")
     if data.tools and planned and (not Path(data.tools).is_file() or hash_file(Path(data.tools)) != planned):
         raise InputError(f"{data.tools} changed after planning. Put it back, and run the same command again.")
-    return {
-        "tools": load_tools(Path(data.tools)) if data.tools else None,
-        "system": data.system,
-        "columns": data.columns,
-        "template_kwargs": plan.recipe.chat_template_kwargs.model_dump(exclude_none=True),
-        "plain_text": spec_of(plan.recipe).plain_text,
-    }
+    return Prompts(
+        tools=load_tools(Path(data.tools)) if data.tools else None,
+        system=data.system,
+        columns=data.columns,
+        template_kwargs=plan.recipe.chat_template_kwargs.model_dump(exclude_none=True),
+        plain_text=spec_of(plan.recipe).plain_text,
+    )
 
 
 def write_export(pin: ModelPin, plan: Plan, folder: Path, *, merge: bool, destination: Path) -> float:
@@ -90,7 +87,7 @@ def write_export(pin: ModelPin, plan: Plan, folder: Path, *, merge: bool, destin
     source = pin.adapter or pin.weights
     with source.opened() as run_model:
         shutil.copytree(run_model, folder, copy_function=shutil.copyfile)
-    origin = pin.origin | {"folder": str(destination)}
+    origin = pin.origin.model_copy(update={"folder": str(destination)})
     if pin.adapter and merge:
         model = load_model(pin, choose_device(use_cpu=True))
         for name in (CONFIG_FILE, WEIGHTS_FILE):
@@ -102,8 +99,8 @@ def write_export(pin: ModelPin, plan: Plan, folder: Path, *, merge: bool, destin
         with pin.weights.opened():  # fetches a Hub base; a local one may have moved along with the run
             config = read_json(folder / CONFIG_FILE) | {"base_model_name_or_path": pin.weights.name}
         write_json(folder / CONFIG_FILE, config)
-    write_json(folder / ORIGIN_FILE, origin)
-    return check_reloaded(folder, pin.origin["fingerprint"])
+    write_json(folder / ORIGIN_FILE, origin.model_dump())
+    return check_reloaded(folder, origin.fingerprint)
 
 
 def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> float:

@@ -32,7 +32,7 @@ def inspect_corpus(plan: Plan, examples: int) -> Json:
         "plan_id": plan.plan_id,
         "rows": plan.rows,
         "examples": shown,
-        "max_length": plan.details["tokens_per_row"],
+        "max_length": plan.details.tokens_per_row,
         "corpus": corpus.describe(),
         "held_out_tokens": None if corpus.held_out is None else corpus.held_out.tokens,
         "notes": plan.notes,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from sealrun.data.dataset import Dataset, open_dataset
@@ -10,8 +11,7 @@ from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import PROMPTS, TARGETS
-from sealrun.data.suggest import has_columns
-from sealrun.evaluation.results_file import check_destination, write_results
+from sealrun.evaluation.results import RowResult, check_destination, write_results
 from sealrun.evaluation.summary import compare, summarize
 from sealrun.operations.saved_models import (
     ARGUMENTS,
@@ -21,7 +21,7 @@ from sealrun.operations.saved_models import (
     open_candidate,
     pin_saved,
     prompting,
-    trained_prompts,
+    with_trained_columns,
 )
 from sealrun.operations.speech import evaluate_speech
 from sealrun.plans.codecs import saved_speech
@@ -85,7 +85,8 @@ def evaluate(
         return _written(report, out)
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
     judge = load_scorer(request.scorer) if request.scorer else None
-    rows = _open_rows(request.data, prompting(pins, overrides).data, pins, judge)
+    settings = with_trained_columns(prompting(pins, overrides).data, request.data, pins)
+    rows = open_dataset(request.data, settings, PROMPTS if judge else TARGETS)
     if judge:
         judge.require_scorable(rows)
     rows = subset(rows, max_rows, 0) if max_rows else rows
@@ -98,14 +99,15 @@ def evaluate(
         "scorer": scorer,
         "rows": len(rows),
         **summarize(results),
-        "dropped": sum(result["dropped"] for result in results),
+        "dropped": sum(result.dropped for result in results),
     }
+    lines = list(map(asdict, results))
     for theirs in other:
         report |= {"against": {"model": names[1].name, **summarize(theirs)}, **compare(results, theirs)}
-        if any(a["target_tokens"] != b["target_tokens"] for a, b in zip(results, theirs, strict=True)):
+        if any(a.target_tokens != b.target_tokens for a, b in zip(results, theirs, strict=True)):
             notes.append("The two models cut the targets into other tokens, so their losses are not comparable.")
-        results = [ours | {"against": _without_row(found)} for ours, found in zip(results, theirs, strict=True)]
-    return _written(report | {"notes": notes, "results": results}, out)
+        lines = [line | {"against": _without_row(found)} for line, found in zip(lines, theirs, strict=True)]
+    return _written(report | {"notes": notes, "results": lines}, out)
 
 
 def evaluate_rows(
@@ -120,14 +122,15 @@ def evaluate_rows(
     use_cpu: bool = False,
     max_rows: int | None = None,
 ) -> list[Json]:
-    """The per-row results in the files' order, for a caller that holds a recipe's settings."""
+    """The lines of a results file, in the files' order, for a caller that holds a recipe's settings."""
     judge = load_scorer(scorer) if scorer else None
-    rows = _open_rows(data, settings, [], judge)
+    rows = open_dataset(data, settings, PROMPTS if judge else TARGETS)
     if judge:  # row by row only: these may be any part of a dataset, such as those that call no tool
         check_rows(rows, judge.check)
     rows = subset(rows, max_rows, 0) if max_rows else rows
     layout = Prompting(data=settings, chat_template_kwargs=TemplateSettings(**template_kwargs or {}))
-    return _measure([pin_saved(model)], [layout], rows, judge, max_new_tokens, loss=loss, use_cpu=use_cpu)[0][0]
+    (results,), _ = _measure([pin_saved(model)], [layout], rows, judge, max_new_tokens, loss=loss, use_cpu=use_cpu)
+    return list(map(asdict, results))
 
 
 def default_results_file(model: str, data: str, *arguments: object) -> Path:
@@ -144,14 +147,6 @@ def _written(report: Json, out: Path | None) -> Json:
     return report | {"results_file": out and str(out)}
 
 
-def _open_rows(source: Source, settings: DataSettings, pins: list[ModelPin], scorer: Scorer | None) -> Dataset[Row]:
-    """The training file's column names apply, unless the user gives others or this file has other ones."""
-    trained = trained_prompts(pins).get("columns")
-    if trained and not settings.columns and has_columns(source, settings.encoding, trained.values()):
-        settings = settings.model_copy(update={"columns": trained})
-    return open_dataset(source, settings, PROMPTS if scorer else TARGETS)
-
-
 def _measure(
     pins: list[ModelPin],
     layouts: list[Prompting],
@@ -162,7 +157,7 @@ def _measure(
     loss: bool = True,
     use_cpu: bool = False,
     progress: Progress | None = None,
-) -> tuple[list[list[Json]], list[str]]:
+) -> tuple[list[list[RowResult]], list[str]]:
     """Each model's results, and the notes. A row that is too long for one model is dropped for all."""
     waiting = [
         open_candidate(pin, layout, uses_tools=rows.uses_tools, use_cpu=use_cpu)
@@ -171,7 +166,7 @@ def _measure(
     policy = layouts[0].data.overlong
     dropped = {number for candidate in waiting for number in candidate.overlong_rows(rows, loss=loss, policy=policy)}
     notes = list(dict.fromkeys([*rows.notes, *(note for candidate in waiting for note in candidate.renderer.notes)]))
-    results: list[list[Json]] = []
+    results: list[list[RowResult]] = []
 
     def report(done: int, total: int) -> None:
         if progress:
@@ -182,5 +177,5 @@ def _measure(
     return results, notes
 
 
-def _without_row(result: Json) -> Json:
-    return {key: value for key, value in result.items() if key not in {"place", "dropped"}}
+def _without_row(result: RowResult) -> Json:
+    return {key: value for key, value in asdict(result).items() if key not in {"place", "dropped"}}

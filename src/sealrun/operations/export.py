@@ -32,7 +32,7 @@ def export(run: str | Path, out: str | Path, *, merge: bool = False) -> Json:
         "folder": str(out),
         "kind": "whole" if pin.adapter is None else "merged" if merge else "adapter",
         "plan_id": plan.plan_id,
-        "weights_sha256": pin.origin["weights_sha256"],
+        "weights_sha256": pin.origin.weights_sha256,
         "largest_difference": difference,
     }
 

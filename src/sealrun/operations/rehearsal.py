@@ -1,5 +1,6 @@
 """Rehearses a plan, and says whether the full run can be expected to work and how long it will take."""
 
+import math
 import os
 from dataclasses import asdict, dataclass
 from itertools import accumulate
@@ -47,7 +48,7 @@ def prepare(
     # The rehearsal's few workers must not shrink a batch that is meant for a cluster.
     for_cluster = not saved and planning.read_recipe(path, overrides).slurm
     production = planning.plan(path, overrides, workers=None if for_cluster else workers, ask_stores=go is not None)
-    if "rehearsal" in production.details:
+    if production.details.rehearsal:
         raise InputError(f"{path} is itself a rehearsal. Give the production recipe, or its saved plan.")
     if go is not None:
         training.job_of(production, go=go)
@@ -60,8 +61,7 @@ def prepare(
     if saved:
         planned_inputs(production)
     plan = derive(production, kind, count, setting)
-    then, now = ({"model": each.model.identity, "code": each.code} | each.details for each in (production, plan))
-    if changes := differences(then | {"rehearsal": now["rehearsal"]}, now):
+    if changes := differences(_pinned(production), _pinned(plan)):
         raise InputError("\n  ".join([f"What {path} pinned has changed:", *changes]) + "\nPut it back, or plan again.")
     return Rehearsal(kind, plan, production, count)
 
@@ -107,7 +107,7 @@ def estimate_seconds(rehearsal: Rehearsal, timings: dict[int, Timing]) -> list[f
     workers = production_workers(full, rehearsal.workers)
 
     def growth(full_rows: int, rows: int) -> float:
-        return -(-full_rows // workers) / -(-rows // rehearsal.workers)
+        return math.ceil(full_rows / workers) / math.ceil(rows / rehearsal.workers)
 
     estimates = []
     for number, stage in enumerate(full.stages):
@@ -120,7 +120,7 @@ def estimate_seconds(rehearsal: Rehearsal, timings: dict[int, Timing]) -> list[f
         once = timings[plan.total_updates].evaluation * growth(full.evaluation.rows, plan.evaluation.rows)
         every = full.recipe.evaluation.every_steps or full.total_updates
         ends = [end // every for end in accumulate(stage.updates for stage in full.stages)]
-        ends[-1] = -(-full.total_updates // every)
+        ends[-1] = math.ceil(full.total_updates / every)
         for number, (before, after) in enumerate(zip([0, *ends], ends, strict=False)):
             estimates[number] += (after - before) * once
     return estimates
@@ -144,6 +144,10 @@ class _Clock(Progress):
 
     def end(self) -> None:
         self.shown.end()
+
+
+def _pinned(plan: Plan) -> Json:
+    return {"model": plan.model.identity, "code": plan.code} | plan.details.model_dump(exclude={"rehearsal"})
 
 
 def _resume_point(rehearsal: Rehearsal) -> int | None:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from sealrun.data.settings import DataSettings
+from sealrun.data.settings import DataSettings, Source
+from sealrun.data.suggest import has_columns
 from sealrun.errors import InputError, SealrunError
 from sealrun.operations.planning import require_whole
 from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, override, validate
+from sealrun.plans.origin import Prompts
 from sealrun.plans.pins import ModelPin, pin_model
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
 from sealrun.settings import Section
@@ -45,18 +47,25 @@ def pin_saved(model: ModelSettings) -> ModelPin:
     return pin_model(model)
 
 
-def trained_prompts(pins: list[ModelPin]) -> Json:
-    return next((pin.origin["prompts"] for pin in pins if pin.origin and "prompts" in pin.origin), {})
+def trained_prompts(pins: list[ModelPin]) -> Prompts | None:
+    return next((pin.origin.prompts for pin in pins if pin.origin), None)
+
+
+def with_trained_columns(settings: DataSettings, source: Source, pins: list[ModelPin]) -> DataSettings:
+    """The training file's column names apply, unless the user gives others or this file has other ones."""
+    columns = trained.columns if (trained := trained_prompts(pins)) else {}
+    if columns and not settings.columns and has_columns(source, settings.encoding, columns.values()):
+        return settings.model_copy(update={"columns": columns})
+    return settings
 
 
 def prompting(pins: list[ModelPin], overrides: Overrides | None) -> Prompting:
     """How the first of `pins` that Sealrun trained was prompted, with the user's changes."""
-    trained = trained_prompts(pins)
     document: Json = {"data": {"duplicates": "keep"}}
-    if trained:
-        document["data"] |= {key: trained[key] for key in ("system", "plain_text")}
-        document["data"]["tools"] = trained["tools"] and str(_tools_file(trained["tools"]))
-        document["chat_template_kwargs"] = trained["template_kwargs"]
+    if trained := trained_prompts(pins):
+        tools = str(_tools_file(trained.tools)) if trained.tools else None
+        document["data"] |= {"system": trained.system, "plain_text": trained.plain_text, "tools": tools}
+        document["chat_template_kwargs"] = trained.template_kwargs
     return validate(Prompting, override(document, overrides or ()), ARGUMENTS)
 
 

@@ -15,10 +15,9 @@ from sealrun.data.order import subset
 from sealrun.data.records import RowError
 from sealrun.data.settings import DataSettings
 from sealrun.data.speech import Clip, Prompt, Spoken, Utterance
-from sealrun.data.suggest import has_columns
 from sealrun.data.timing import EXAMPLE, frame_budget, parse_marks
 from sealrun.errors import InputError
-from sealrun.operations.saved_models import ARGUMENTS, named_model, pin_saved
+from sealrun.operations.saved_models import ARGUMENTS, named_model, pin_saved, with_trained_columns
 from sealrun.plans.codecs import SavedSpeech, saved_speech
 from sealrun.plans.documents import Overrides, override, validate
 from sealrun.plans.pins import TOKENIZER_FILES, WEIGHT_FILES, ModelPin, Pin, moved, pin_files
@@ -121,7 +120,7 @@ def evaluate_speech(
     rows = [_open_rows(data, settings.data, model, max_rows) for model in models]
 
     from sealrun.evaluation.listening import Listener
-    from sealrun.evaluation.speech import compare_speech, measure, summarize_speech
+    from sealrun.evaluation.speech import SpeechResult, compare_speech, measure, summarize_speech
     from sealrun.models.speech.speaker import Speaker
 
     listener = Listener(whisper, settings.listener.language, settings.listener.choices) if whisper else None
@@ -131,7 +130,7 @@ def evaluate_speech(
         limit = Limit(settings.data.overlong, context=speaker.context, wording=SPEECH)
         dropped = limit.dropped({n: speaker.length(own[n]) for n in kept}, lambda n: rows[0][n].place, len(kept))
         kept = [number for number in kept if number not in dropped]
-    done, measured = count(1), list[list[Json]]()
+    done, measured = count(1), list[list[SpeechResult]]()
     for speaker, own in zip(speakers, rows, strict=True):
         found = measure(
             speaker,
@@ -146,12 +145,13 @@ def evaluate_speech(
     results, *other = measured
     report = {"model": pins[0][0], "data": data, "scorer": scorer, "rows": len(rows[0]), **summarize_speech(results)}
     report |= {"dropped": len(rows[0]) - len(kept), "listener": whisper and whisper.identity | {"name": whisper.name}}
+    lines = [result.to_json() for result in results]
     for theirs in other:
         report |= {"against": {"model": pins[1][0], **summarize_speech(theirs)}, **compare_speech(results, theirs)}
-        results = [ours | {"against": found} for ours, found in zip(results, theirs, strict=True)]
+        lines = [line | {"against": found.to_json()} for line, found in zip(lines, theirs, strict=True)]
     other_codec = models[0].saved.codec.identity != models[-1].saved.codec.identity
     notes = ["The two models have other codecs, so their losses are not comparable."] if other_codec else []
-    return report | {"notes": notes, "results": results}
+    return report | {"notes": notes, "results": lines}
 
 
 def _open(name: str, pin: ModelPin, access: _CodecAccess, allow_download: bool) -> _Model:
@@ -167,7 +167,7 @@ def _open(name: str, pin: ModelPin, access: _CodecAccess, allow_download: bool) 
     changes: Json = {"allow_download": allow_download}
     if not codec.commit:
         assert pin.weights is not None
-        then = Path(pin.origin["folder"] if pin.origin else pin.weights.name)
+        then = Path(pin.origin.folder if pin.origin else pin.weights.name)
         changes["name"] = access.folder or str(moved(Path(codec.name), then, Path(pin.weights.name)))
         if not Path(changes["name"]).is_dir():
             raise InputError(f"The model's codec is not in {changes['name']}. Give its place: --set codec.folder=PATH.")
@@ -228,8 +228,6 @@ def _pin_listener(settings: ListenerSettings, allow_download: bool) -> Pin:
 
 
 def _open_rows(data: str, settings: DataSettings, model: _Model, max_rows: int | None) -> list[Utterance]:
-    trained = model.pin.origin["prompts"]["columns"] if model.pin.origin else {}
-    if trained and not settings.columns and has_columns(data, settings.encoding, trained.values()):
-        settings = settings.model_copy(update={"columns": trained})
+    settings = with_trained_columns(settings, data, [model.pin])
     rows = open_dataset(data, settings, Spoken(model.saved.codec.code_format, list(model.saved.prompt)))
     return list(subset(rows, max_rows, 0) if max_rows else rows)

@@ -70,8 +70,12 @@ def _recipe_text(model: ModelSettings, data: Path, recipe: Path, section: Json, 
         ("schema_version: 1", ""),
         ("model:", ""),
         (f"  name: {_yaml(_relative(Path(model.name), folder) if is_local else model.name)}", ""),
-        *[(f"  revision: {_yaml(model.revision)}", "")] * bool(model.revision),
-        *[(f"  allow_download: {_yaml(model.allow_download)}", "")] * (model.allow_download or not is_local),
+    ]
+    if model.revision:
+        lines.append((f"  revision: {_yaml(model.revision)}", ""))
+    if model.allow_download or not is_local:
+        lines.append((f"  allow_download: {_yaml(model.allow_download)}", ""))
+    lines += [
         (f"dataset: {_yaml(_relative(data, folder))}", f"{found.rows:,} rows"),
         (f"output_dir: {_yaml(_free_output(folder, recipe.stem))}", "the same command resumes it"),
         *_data_lines(section, found),
@@ -115,7 +119,7 @@ def _training_lines(found: Suggestion) -> list[tuple[str, str]]:
 
 def _free_output(folder: Path, name: str) -> str:
     """Never a folder that holds an earlier run."""
-    names = (f"runs/{name}" + f"-{number}" * (number > 1) for number in count(1))
+    names = (f"runs/{name}-{number}" if number > 1 else f"runs/{name}" for number in count(1))
     return next(name for name in names if not (folder / name).exists())
 
 

@@ -67,7 +67,7 @@ def pin_codec(settings: CodecSettings, commit: str | None = None) -> Codec:
 
 
 def planned_codec(plan: Plan) -> Codec:
-    settings, facts = (plan.recipe.speech or SpeechSettings()).codec, dict(plan.details["codec"])
+    settings, facts = (plan.recipe.speech or SpeechSettings()).codec, dict(plan.details.codec or {})
     held: Json = {key: facts.pop(key) for key in ("name", "commit", "files") if key in facts}
     held["name"] = settings.name
     return Codec(pin=Pin(**held, patterns=_patterns(settings.name), allow_download=settings.allow_download), **facts)

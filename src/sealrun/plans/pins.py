@@ -6,14 +6,13 @@ from pathlib import Path
 
 from sealrun import hub
 from sealrun.errors import InputError
+from sealrun.plans.origin import ORIGIN_FILE, Ancestor, Origin, read_origin
 from sealrun.plans.recipe import ModelSettings
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_file, hash_value, read_json
 
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors"]
-ORIGIN_FILE = "sealrun.json"
-"""In a model that we wrote: the run that made it, and how its prompts were put together."""
 _ADAPTER_CONFIG = "adapter_config.json"
 _NOT_OF_THE_MODEL = {ORIGIN_FILE, "trainer_state.json", "recipe.json", "plan.json", "result.json"}
 
@@ -62,15 +61,15 @@ class ModelPin(Section):
     """A LoRA adapter, which is merged into the weights when they are loaded."""
     adapter_settings: str | None = None
     tokenizer: Pin
-    origin: Json | None = None
-    """The origin file, if Sealrun made this model."""
+    origin: Origin | None = None
+    """If Sealrun made this model."""
 
     @property
-    def lineage(self) -> list[Json]:
+    def lineage(self) -> list[Ancestor]:
         """The runs behind this model, oldest first."""
         if self.origin is None:
             return []
-        return [*self.origin["lineage"], {key: self.origin[key] for key in ("plan_id", "weights_sha256")}]
+        return [*self.origin.lineage, Ancestor(plan_id=self.origin.plan_id, weights_sha256=self.origin.weights_sha256)]
 
     @property
     def pins(self) -> list[Pin]:
@@ -83,7 +82,7 @@ class ModelPin(Section):
             "config": self.config,
             "adapter": self.adapter and self.adapter.identity | {"settings": self.adapter_settings},
             "tokenizer": self.tokenizer.identity,
-            "lineage": self.lineage,
+            "lineage": [run.model_dump() for run in self.lineage],
         }
         return {key: value for key, value in parts.items() if value}
 
@@ -104,8 +103,7 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
         return ModelPin(config=settings.config, tokenizer=tokenizer)
 
     named = pin(_model_folder(settings.name), settings.revision, everything)
-    origin_file = Path(named.name) / ORIGIN_FILE
-    origin = read_json(origin_file, newest_format=1) if not named.commit and origin_file.exists() else None
+    origin = None if named.commit else read_origin(Path(named.name))
     if _ADAPTER_CONFIG not in named.files:
         _require_weights(named)
         return ModelPin(weights=named, tokenizer=tokenizer or _tokenizer_of(named), origin=origin)
@@ -115,10 +113,10 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
         raise InputError(f"{named.name} is not a LoRA adapter with a named base. Merge it into its base with PEFT.")
     base_name, revision = config.pop("base_model_name_or_path"), config.pop("revision", None)
     if origin and Path(base_name).is_absolute():
-        base_name = str(moved(Path(base_name), Path(origin["folder"]), Path(named.name)))
+        base_name = str(moved(Path(base_name), Path(origin.folder), Path(named.name)))
     base = pin(base_name, revision, everything)
     _require_weights(base)
-    if origin and origin["base"] != base.identity:
+    if origin and origin.base != base.identity:
         raise InputError(f"{base.name} changed after {named.name} was trained on it. Put the earlier files back.")
     return ModelPin(
         weights=base,

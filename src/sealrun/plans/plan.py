@@ -2,15 +2,17 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.plans.methods.table import spec_of
+from sealrun.plans.origin import Ancestor
 from sealrun.plans.pins import ModelPin, moved
 from sealrun.plans.recipe import Recipe
+from sealrun.plans.speech import PromptField
 from sealrun.settings import Count, Section
 from sealrun.storage import Json, hash_value, read_json, write_json
 from sealrun.usercode import UserFunction, bare_name
@@ -35,6 +37,33 @@ class StagePlan(DataPin):
     audio_hours: float | None = None
 
 
+class SpokenPrompt(Section):
+    format: int
+    fields: list[PromptField]
+
+
+class Rehearses(Section):
+    kind: Literal["smoke", "canary"]
+    of: str
+    """The id of the production plan."""
+
+
+class Details(Section, extra="allow"):
+    """What was settled when planning. A spec may add keys that only its own objective reads."""
+
+    tokens_per_row: int | None = None
+    codec: Json | None = None
+    """Its identity."""
+    prompt: SpokenPrompt | None = None
+    talker: Json | None = None
+    """The sizes that the recipe gives."""
+    rehearsal: Rehearses | None = None
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_settled(self, serialize: SerializerFunctionWrapHandler) -> Json:
+        return {key: value for key, value in serialize(self).items() if value is not None}
+
+
 class Plan(Section):
     format: int = FORMAT
     plan_id: str
@@ -49,11 +78,10 @@ class Plan(Section):
     evaluation: DataPin | None
     shared_prompts: int
     model: ModelPin
-    lineage: list[Json]
+    lineage: list[Ancestor]
     code: dict[str, str]
     """The hash of each of the user's scorers and rewards, by its name in the recipe."""
-    details: Json
-    """What the method settled when planning."""
+    details: Details
     recipe: Recipe
     environment: dict[str, str]
     notes: list[str]
@@ -66,6 +94,12 @@ class Plan(Section):
     def to_json(self) -> Json:
         return self.model_dump(mode="json")
 
+    def identified(self, **changes: Any) -> "Plan":
+        """A copy with `changes`, and with the definition and the id that follow from all the rest."""
+        plan = self.model_copy(update=changes)
+        definition = _define(plan)
+        return plan.model_copy(update={"definition": definition, "plan_id": hash_value(definition)})
+
     def save(self, path: Path) -> None:
         """Writes the plan once. The same plan again changes nothing, and another one is refused."""
         if not path.exists():
@@ -77,16 +111,9 @@ class Plan(Section):
             )
 
 
-def define(
-    recipe: Recipe,
-    model: ModelPin,
-    stages: list[StagePlan],
-    evaluation: DataPin | None,
-    global_batch_size: int,
-    code: dict[str, str],
-    details: Json,
-) -> Json:
+def _define(plan: Plan) -> Json:
     """What defines the training. Defaults are left out, so a key added later changes no id."""
+    recipe, code = plan.recipe, plan.code
 
     def changed(section: Section, *without: str) -> Json:
         return section.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
@@ -99,24 +126,24 @@ def define(
         "method": recipe.method,
         "engine": recipe.runtime.engine,
         "seed": recipe.seed,
-        "model": model.identity,
+        "model": plan.model.identity,
         "stages": [
             {"name": s.name, "dataset_rows": s.rows, "dataset_sha256": s.sha256, "presentations": s.presentations}
-            for s in stages
+            for s in plan.stages
         ],
         "training": changed(recipe.training, *batch_keys)
-        | {"global_batch_size": global_batch_size, "lr_scheduler_type": recipe.scheduler},
+        | {"global_batch_size": plan.global_batch_size, "lr_scheduler_type": recipe.scheduler},
         "lora": recipe.lora and changed(recipe.lora) | {"r": recipe.lora.r},
         # The other data keys act on the rows, and so are in their hash.
         "data": {key: value for key, value in changed(recipe.data).items() if key in {"overlong", "plain_text"}},
         "chat_template_kwargs": changed(recipe.chat_template_kwargs),
         "rewards": [function(reward.name) | {"weight": reward.weight} for reward in spec_of(recipe).rewards],
         "decentralized": recipe.decentralized and changed(recipe.decentralized),
-        "details": details,
+        "details": plan.details.model_dump(mode="json"),
     }
-    if recipe.evaluation and evaluation:
+    if recipe.evaluation and plan.evaluation:
         definition["evaluation"] = changed(recipe.evaluation, "dataset", "scorer") | {
-            "dataset_sha256": evaluation.sha256,
+            "dataset_sha256": plan.evaluation.sha256,
             "scorer": recipe.evaluation.scorer and function(recipe.evaluation.scorer),
         }
     return {key: value for key, value in definition.items() if value not in (None, {}, [])}
@@ -134,10 +161,7 @@ def read_plan(path: Path) -> Plan:
         plan = Plan.model_validate(document)
     except (KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{file} is not a plan for training. Give a recipe, or a plan that Sealrun wrote.") from error
-    defined = define(
-        plan.recipe, plan.model, plan.stages, plan.evaluation, plan.global_batch_size, plan.code, plan.details
-    )
-    changes = differences(plan.definition, defined)
+    changes = differences(plan.definition, _define(plan))
     per_row = spec_of(plan.recipe).sequences_per_row
     updates = [math.ceil(stage.presentations * per_row / plan.global_batch_size) for stage in plan.stages]
     totals_hold = (

@@ -13,10 +13,10 @@ from sealrun.plans.inputs import Inputs, open_inputs
 from sealrun.plans.methods.base import Method
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.pins import ModelPin, pin_model
-from sealrun.plans.plan import DataPin, Plan, StagePlan, define, read_plan
+from sealrun.plans.plan import DataPin, Plan, StagePlan, read_plan
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import code_hash
-from sealrun.storage import Json, hash_value, timestamp
+from sealrun.storage import Json, timestamp
 from sealrun.usercode import UserFunction
 
 
@@ -59,11 +59,9 @@ def make_plan(
         notes.append(f"The run ends after {total_updates:,} updates, still inside training.warmup_steps.")
     shared, shared_notes = _shared_prompts(method, inputs, stages)
     evaluation = None if inputs.evaluation is None else DataPin(**_data_pin(inputs.evaluation))
-    details = method.details(model)
-    definition = define(recipe, model, stages, evaluation, batch, code, details)
     return Plan(
-        plan_id=hash_value(definition),
-        definition=definition,
+        plan_id="",
+        definition={},
         rows=sum(stage.rows for stage in stages),
         total_updates=total_updates,
         global_batch_size=batch,
@@ -74,12 +72,12 @@ def make_plan(
         model=model,
         lineage=model.lineage,
         code=code,
-        details=details,
+        details=method.details(model),
         recipe=recipe,
         environment=current_environment(recipe.runtime.engine),
         notes=list(dict.fromkeys(notes + shared_notes)),
         created=timestamp(),
-    )
+    ).identified()
 
 
 def _existing_plan(folder: Path) -> Plan | None:

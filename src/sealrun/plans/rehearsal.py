@@ -1,8 +1,9 @@
 """Derives the plan of a smoke run or a canary from the production plan."""
 
+import math
 from typing import Literal
 
-from sealrun.plans.plan import Plan
+from sealrun.plans.plan import Plan, Rehearses
 from sealrun.plans.planner import make_plan
 from sealrun.plans.recipe import Recipe
 from sealrun.storage import Json, hash_value
@@ -22,11 +23,9 @@ def derive(production: Plan, kind: Kind, workers: int, setting: Json) -> Plan:
     trial = hash_value([production.plan_id, runtime, workers, setting])[:8]
     recipe = recipe.model_copy(update={"output_dir": f"{production.folder}-{kind}-{trial}"})
     plan = make_plan(recipe, earlier=production)
-    details = plan.details | {"rehearsal": {"kind": kind, "of": production.plan_id}}
-    definition = plan.definition | {"details": details}
-    identity = {"details": details, "definition": definition, "plan_id": hash_value(definition)}
+    details = plan.details.model_copy(update={"rehearsal": Rehearses(kind=kind, of=production.plan_id)})
     # Its own notes would only say that it is short, and it must be refused wherever the production plan would be.
-    return plan.model_copy(update=identity | {"notes": production.notes, "environment": production.environment})
+    return plan.identified(details=details, notes=production.notes, environment=production.environment)
 
 
 def cluster_workers(production: Plan) -> int:
@@ -53,7 +52,7 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
         stage.update(epochs=None, max_steps=_UPDATES[kind])
         if kind == "smoke":
             # However short the documents of pretraining are, they must fill one window, also after a split.
-            sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch, 2 * production.details.get("tokens_per_row", 0))
+            sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch, 2 * (production.details.tokens_per_row or 0))
             stage["max_rows"] = min(stage["max_rows"] or sample, sample)
     recipe["training"].update(
         max_steps=None,
@@ -79,6 +78,6 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
 def _batch(production: Plan, kind: Kind, workers: int) -> int:
     """No worker gets more than it will in production, and whole groups stay whole."""
     recipe, whole = production.recipe, production.global_batch_size
-    share = min(-(-whole // production_workers(production, workers)), _SEQUENCES_PER_WORKER[kind])
+    share = min(math.ceil(whole / production_workers(production, workers)), _SEQUENCES_PER_WORKER[kind])
     group = recipe.decentralized.num_models if recipe.decentralized else whole // production.rows_per_update
-    return min(-(-share * workers // group) * group, whole)
+    return min(math.ceil(share * workers / group) * group, whole)

@@ -45,6 +45,6 @@ class SpeechSettings(Section):
     prompt: list[PromptField] = Field(default_factory=list)
 
     @property
-    def fields(self) -> list[str]:
+    def fields(self) -> list[PromptField]:
         """What the prompt holds besides the text. Timing marks bring a length with them."""
-        return sorted(set(self.prompt) - ({"length"} if "timing" in self.prompt else set()))
+        return sorted({field for field in self.prompt if field != "length" or "timing" not in self.prompt})

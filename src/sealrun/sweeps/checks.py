@@ -97,7 +97,7 @@ def _totals(plan: Plan, result: Result) -> Iterator[Finding]:
     if steps != plan.total_updates:
         yield "steps", f"it did {steps} updates, and {plan.total_updates} were planned"
     # Only pretraining knows its tokens when it is planned. Elsewhere the steps fix the rows, and so the tokens.
-    planned = plan.details.get("tokens_per_row", 0) * sum(stage.presentations for stage in plan.stages)
+    planned = (plan.details.tokens_per_row or 0) * sum(stage.presentations for stage in plan.stages)
     if not tokens or (planned and tokens != planned):
         yield "tokens", f"it trained on {tokens} tokens" + (f", and {planned} were planned" if planned else "")
 

@@ -10,10 +10,10 @@ from sealrun.plans.cluster import SlurmSettings
 from sealrun.plans.difference import differences
 from sealrun.plans.environment import source_hash
 from sealrun.plans.methods.table import spec_of
-from sealrun.plans.plan import Plan, define
+from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import Recipe
 from sealrun.runs.layout import NOT_CONTENT, is_unfinished
-from sealrun.storage import Json, hash_file, hash_value, timestamp
+from sealrun.storage import Json, hash_file, timestamp
 from sealrun.sweeps.definition import Protocol, expand, read_sweep
 from sealrun.sweeps.frozen import Sweep, freeze, is_sweep, open_sweep
 from sealrun.sweeps.records import describe
@@ -166,8 +166,4 @@ def seed_picks_rows(recipe: Recipe) -> bool:
 
 def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
     """The plan of a recipe that reads the same rows and model as `plan`'s, for as many updates."""
-    definition = define(
-        recipe, plan.model, plan.stages, plan.evaluation, plan.global_batch_size, plan.code, plan.details
-    )
-    changes = {"recipe": recipe, "definition": definition, "plan_id": hash_value(definition), "created": timestamp()}
-    return plan.model_copy(update=changes)
+    return plan.identified(recipe=recipe, created=timestamp())

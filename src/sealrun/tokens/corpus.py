@@ -11,7 +11,8 @@ from sealrun.tokens.stream import TokenStream
 class Corpus:
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.plan, self.tokenizer = plan, load_tokenizer(plan.model)
-        length = plan.details["tokens_per_row"]
+        length = plan.details.tokens_per_row
+        assert length is not None
         self.stages = [TokenStream(rows, self.tokenizer, length) for rows in inputs.stages]
         self.held_out = None if inputs.evaluation is None else TokenStream(inputs.evaluation, self.tokenizer, length)
         for stage, stream in zip(plan.stages, self.stages, strict=True):

@@ -42,5 +42,6 @@ def save_speech_model(model: Any, talker: Talker, tokenizer: Any, folder: Path, 
     backbone = copy.deepcopy(model).merge_and_unload() if isinstance(model, PeftModel) else model
     save_model(backbone, tokenizer, [], folder, plan=plan, weights_sha256=sha256)
     save_file(talker.state_dict(), folder / TALKER_FILE)
-    saved = SavedSpeech(codec=planned_codec(plan), talker=talker.settings, prompt=plan.details["prompt"]["fields"])
+    assert plan.details.prompt is not None
+    saved = SavedSpeech(codec=planned_codec(plan), talker=talker.settings, prompt=plan.details.prompt.fields)
     write_json(folder / SPEECH_FILE, saved.model_dump(mode="json"))

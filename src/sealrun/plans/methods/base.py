@@ -10,9 +10,8 @@ from sealrun.data.settings import Source
 from sealrun.data.shapes import Chat
 from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
-from sealrun.plans.plan import Plan
+from sealrun.plans.plan import Details, Plan
 from sealrun.plans.recipe import Recipe, Reward, Stage
-from sealrun.storage import Json
 
 
 class Method(ABC):
@@ -89,9 +88,9 @@ class Method(ABC):
     def audio_hours(self, rows: Dataset[Any]) -> float | None:
         return None
 
-    def details(self, model: ModelPin) -> Json:
+    def details(self, model: ModelPin) -> Details:
         """Whatever else defines the training."""
-        return {}
+        return Details()
 
     def notes(self, stage: Stage, rows: Dataset[Any], presentations: int) -> list[str]:
         if presentations >= len(rows):

@@ -12,6 +12,7 @@ from sealrun.errors import InputError
 from sealrun.plans.cache import cached
 from sealrun.plans.methods.base import Method
 from sealrun.plans.pins import ModelPin, Pin
+from sealrun.plans.plan import Details
 from sealrun.plans.recipe import Stage
 from sealrun.storage import Json, read_json
 
@@ -61,8 +62,8 @@ class Pretrain(Method):
             )
         return min(limits) // self.models * self.models
 
-    def details(self, model: ModelPin) -> Json:
-        return {"tokens_per_row": self._window(model)}
+    def details(self, model: ModelPin) -> Details:
+        return Details(tokens_per_row=self._window(model))
 
     def notes(self, stage: Stage, rows: Dataset[Passage], presentations: int) -> list[str]:
         return []  # how many epochs it is shows only when `train` or `inspect` has the tokens

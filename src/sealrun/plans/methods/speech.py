@@ -11,8 +11,8 @@ from sealrun.plans.codecs import FORMAT, Codec, pin_codec, saved_speech
 from sealrun.plans.difference import differences
 from sealrun.plans.methods.base import Method
 from sealrun.plans.pins import ModelPin
+from sealrun.plans.plan import Details, SpokenPrompt
 from sealrun.plans.speech import SpeechSettings
-from sealrun.storage import Json
 
 _EXAMPLES = 5
 _USAGE = """```
@@ -42,19 +42,19 @@ class Speech(Method):
     @cached_property
     def codec(self) -> Codec:
         ours, commit = self.settings.codec, None
-        if self.earlier and "codec" in self.earlier.details:
+        if self.earlier and self.earlier.details.codec:
             theirs = (self.earlier.recipe.speech or SpeechSettings()).codec
             if (ours.name, ours.revision) == (theirs.name, theirs.revision):
-                commit = self.earlier.details["codec"].get("commit")
+                commit = self.earlier.details.codec.get("commit")
         return pin_codec(ours, commit)
 
     def open(self, source: Source) -> Dataset[Utterance]:
-        return open_dataset(source, self.recipe.data, Spoken(self.codec.code_format, self.settings.fields))
+        return open_dataset(source, self.recipe.data, Spoken(self.codec.code_format, list(self.settings.fields)))
 
     def audio_hours(self, rows: Dataset[Utterance]) -> float:
         return math.fsum(row.clip.seconds for row in rows) / 3600
 
-    def details(self, model: ModelPin) -> Json:
+    def details(self, model: ModelPin) -> Details:
         talker = self.settings.talker.model_dump(exclude_defaults=True)
         if saved := saved_speech(model):
             had = {"codec": saved.codec.identity, "talker": saved.talker.model_dump()}
@@ -64,8 +64,8 @@ class Speech(Method):
                     "\n  ".join(["The model already speaks, and its talker goes on, but speech differs:", *changes])
                     + "\nSet those keys as the model has them."
                 )
-        prompt = {"format": FORMAT, "fields": self.settings.fields}
-        return {"codec": self.codec.identity, "prompt": prompt, "talker": talker}
+        prompt = SpokenPrompt(format=FORMAT, fields=self.settings.fields)
+        return Details(codec=self.codec.identity, prompt=prompt, talker=talker)
 
     def shared_prompts(self, rows: Dataset[Utterance], evaluation: Dataset[Utterance]) -> tuple[int, list[str]]:
         """A text that is said anew is fair to hold out. Only the same recording is not."""

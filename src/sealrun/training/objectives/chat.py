@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
@@ -18,6 +19,7 @@ from sealrun.training.objectives.base import Setting
 from sealrun.training.objectives.language import LanguageObjective
 
 _ROWS_AT_ONCE = 256
+T = TypeVar("T")
 
 
 class ChatObjective(LanguageObjective):
@@ -50,7 +52,7 @@ class ChatObjective(LanguageObjective):
         assert self.held_out is not None
         return {"eval_rows": len(self.held_out) - self.held_out.dropped, "eval_rows_dropped": self.held_out.dropped}
 
-    def over_held_out(self, measure: Callable[[list[int]], list[Json]]) -> list[Json]:
+    def over_held_out(self, measure: Callable[[list[int]], list[T]]) -> list[T]:
         """`measure` of all held-out rows that were not dropped, a chunk at a time, with the work shared."""
         assert self.held_out is not None
         dropped, results = set(self.held_out.overlong.tolist()), []
@@ -65,9 +67,9 @@ class ChatObjective(LanguageObjective):
         results = self.over_held_out(
             lambda chosen: score_rows(self.network, self.renderer, [rows[n] for n in chosen], scorer, max_new_tokens)
         )
-        if not (scores := [result["score"] for result in results if result["score"] is not None]):
+        if not (scores := [result.score for result in results if result.score is not None]):
             raise SealrunError(f"The scorer {scorer.name} returned None for every held-out row. Correct it.")
-        unparseable = sum(result["unparseable"] for result in results)
+        unparseable = sum(result.unparseable for result in results)
         return {"eval_score": math.fsum(scores) / len(scores), "eval_unparseable": unparseable}
 
 

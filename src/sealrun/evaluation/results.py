@@ -1,6 +1,7 @@
-"""The file of per-row results. It never lies inside a run, and never replaces another kind of file."""
+"""Per-row results, and their file, which never lies inside a run, and never replaces another kind of file."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 from sealrun.errors import InputError
@@ -9,6 +10,27 @@ from sealrun.storage import Json, staged
 
 FORMAT = 1
 _OPENING = b'{"format": 1, "place": '
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a summary needs of a row. Whatever was not measured keeps its default."""
+
+    place: str
+    score: float | None = None
+    unparseable: bool = False
+    finished: bool | None = None
+    loss: float | None = None
+    """Per target token."""
+    target_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class RowResult(Measured):
+    completion: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    dropped: bool = False
 
 
 def check_destination(path: Path) -> None:

@@ -1,0 +1,50 @@
+"""sealrun.json, in a model that we wrote: the run that made it, and how its prompts were put together."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from sealrun.errors import InputError
+from sealrun.settings import Section
+from sealrun.storage import Json, read_json
+
+FORMAT = 1
+ORIGIN_FILE = "sealrun.json"
+
+
+class Ancestor(Section):
+    plan_id: str
+    weights_sha256: str
+
+
+class Prompts(Section):
+    """What `eval` and `generate` default to, so that the model is prompted as it was trained."""
+
+    tools: list[Json] | None
+    system: str | None
+    columns: dict[str, str]
+    template_kwargs: Json
+    plain_text: bool
+
+
+class Origin(Section):
+    format: int = FORMAT
+    plan_id: str
+    weights_sha256: str
+    lineage: list[Ancestor]
+    folder: str
+    """Where the model was written, from which a base that has moved along with it is found."""
+    base: Json | None
+    """The identity of the weights that the run started from."""
+    method: str
+    prompts: Prompts
+    fingerprint: Json
+
+
+def read_origin(folder: Path) -> Origin | None:
+    if not (path := folder / ORIGIN_FILE).exists():
+        return None
+    try:
+        return Origin.model_validate(read_json(path, newest_format=FORMAT))
+    except ValidationError as error:
+        raise InputError(f"{path} is not as Sealrun wrote it. Restore it from a copy.") from error
