@@ -72,7 +72,7 @@ class Listener:
 
     def _choose(self, features: torch.Tensor, choices: list[str]) -> str:
         """All ways to write all choices go through the decoder as one prefix tree."""
-        task = [f"<|{self.language}|>", "<|transcribe|>"] * self.multilingual
+        task = [f"<|{self.language}|>", "<|transcribe|>"] if self.multilingual else []
         start = self.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", *task, "<|notimestamps|>"])
         written = [
             (

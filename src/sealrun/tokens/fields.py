@@ -65,7 +65,8 @@ class FieldCheck:
             what, remedy = "the text before <think>", "Move it behind </think>."
         else:
             note = f'The chat template does not show a message\'s "{field.key}", so the model never sees that field.'
-            self._notes += [note] * (note not in self._notes)
+            if note not in self._notes:
+                self._notes.append(note)
             return
         raise TemplateRefusal(
             f"the model's chat template leaves out {what} of message {field.message + 1} ({message['role']}). {remedy}"

@@ -54,5 +54,5 @@ def _write(folder: Path, rows: Dataset[Passage], tokenizer: Any) -> Json:
         for batch in pieces(rows):
             encoded = tokenizer([piece.text for piece in batch], verbose=False, **options)["input_ids"]
             for piece, ids in zip(batch, encoded, strict=True):
-                file.write(np.array(ids + ending * piece.ends_document, kind).data)
+                file.write(np.array(ids + ending if piece.ends_document else ids, kind).data)
     return {"type": kind}
