@@ -69,7 +69,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
                     'in data.encoding, such as "utf-16".'
                 )
             file.seek(0)
-            file.read(first.startswith("\ufeff"))
+            file.read(1 if first.startswith("\ufeff") else 0)
             yield file
     except UnicodeError as error:
         raise InputError(f"{path} is not {encoding} text ({error}). Correct data.encoding.") from error

@@ -33,9 +33,11 @@ def marks_of(segments: Any, seconds: float) -> list[Mark]:
         if not 0 <= segment["start"] <= segment["end"] or (start := min(round(segment["start"] * 100), total)) < now:
             raise RowError(f"segment {number} of timing overlaps the one before, or runs backwards. Correct its times.")
         end = min(round(segment["end"] * 100), total)
-        marks += [Mark(start - now, "")] * (start > now) + [Mark(end - start, segment["text"].strip())]
+        if start > now:
+            marks.append(Mark(start - now, ""))
+        marks.append(Mark(end - start, segment["text"].strip()))
         now = end
-    return marks + [Mark(total - now, "")] * (total > now)
+    return [*marks, Mark(total - now, "")] if total > now else marks
 
 
 def parse_marks(text: str) -> list[Mark] | None:
