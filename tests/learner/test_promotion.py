@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sealrun.errors import SealrunError
+from sealrun.learner.outputs import Mean
 from sealrun.learner.promotion import accumulated_risk, compare_with_test, judge
 from sealrun.learner.settings import Promotion
 from sealrun.scoring.statistics import mean_interval
@@ -30,7 +31,7 @@ def promotion_rate(rows, gain, losses, *, rule=None, test_rows=200):
         generator = random.Random(seed)
         candidate, champion = draw(generator, rows, gain, losses)
         test = test_rows and tuple(sum(scores) / test_rows for scores in draw(generator, test_rows, gain, losses))
-        promoted += judge(rule, candidate, champion, {"test": test} if test else {})["passed"]
+        promoted += judge(rule, candidate, champion, {"test": test} if test else {}).passed
     return promoted / SIMULATIONS
 
 
@@ -53,27 +54,27 @@ def test_the_docs_give_the_simulated_power():
 
 def test_right_or_wrong_scores_get_mcnemars_exact_one_sided_test():
     found = judge(Promotion(), *outcomes(12, 4, ties=84), {})
-    assert found["p_value"] == pytest.approx(sum(comb(16, k) for k in range(12, 17)) / 2**16)
-    assert (found["passed"], found["wins"], found["losses"], found["gain"]) == (True, 12, 4, pytest.approx(0.08))
-    assert found["low"] < 0.08 < found["high"]
-    assert not judge(Promotion(), *outcomes(11, 5, ties=84), {})["passed"]
-    assert not judge(Promotion(), *outcomes(0, 30), {})["passed"]
+    assert found.p_value == pytest.approx(sum(comb(16, k) for k in range(12, 17)) / 2**16)
+    assert (found.passed, found.wins, found.losses, found.gain) == (True, 12, 4, pytest.approx(0.08))
+    assert found.low < 0.08 < found.high
+    assert not judge(Promotion(), *outcomes(11, 5, ties=84), {}).passed
+    assert not judge(Promotion(), *outcomes(0, 30), {}).passed
 
 
 def test_a_sure_gain_below_the_minimum_is_not_enough():
-    assert "below the minimum" in judge(Promotion(min_gain=0.11), *outcomes(10, 0, ties=90), {})["reason"]
-    assert judge(Promotion(min_gain=0.1), *outcomes(10, 0, ties=90), {})["passed"]
+    assert "below the minimum" in judge(Promotion(min_gain=0.11), *outcomes(10, 0, ties=90), {}).reason
+    assert judge(Promotion(min_gain=0.1), *outcomes(10, 0, ties=90), {}).passed
 
 
 @pytest.mark.parametrize("name", ["test", "sanity"])
 def test_a_regression_past_the_limit_blocks_any_gain(name):
-    assert judge(Promotion(), *outcomes(50, 0), {name: (0.88, 0.90)})["passed"]
+    assert judge(Promotion(), *outcomes(50, 0), {name: (0.88, 0.90)}).passed
     found = judge(Promotion(), *outcomes(50, 0), {name: (0.875, 0.90)})
-    assert not found["passed"] and f"the {name} score" in found["reason"]
+    assert not found.passed and f"the {name} score" in found.reason
 
 
 def test_a_row_that_is_unscored_for_either_model_counts_for_neither():
-    assert judge(Promotion(), [1.0, None, 1.0], [0.0, 0.0, None], {})["rows"] == 1
+    assert judge(Promotion(), [1.0, None, 1.0], [0.0, 0.0, None], {}).rows == 1
     with pytest.raises(SealrunError, match="No fresh row"):
         judge(Promotion(), [None], [1.0], {})
 
@@ -86,11 +87,11 @@ def test_risk_grows_with_each_decision():
 def test_the_monitor_flags_a_drop_only_beyond_chance():
     def scored(right, rows):
         found = mean_interval([1.0] * right + [0.0] * (rows - right))
-        return {"score": found.mean, "low": found.low, "high": found.high, "rows": rows}
+        return Mean(score=found.mean, low=found.low, high=found.high, rows=rows)
 
     # The first example of Newcombe's method 10: 56/70 against 48/80 gives 0.0524 to 0.3339.
     found = compare_with_test(scored(48, 80), scored(56, 70))
-    assert (found["low"], found["high"]) == pytest.approx((-0.3339, -0.0524), abs=1e-4)
-    assert found["dropped"]
-    assert not compare_with_test(scored(60, 80), scored(56, 70))["dropped"]
-    assert not compare_with_test(scored(80, 80), scored(30, 70))["dropped"]
+    assert (found.low, found.high) == pytest.approx((-0.3339, -0.0524), abs=1e-4)
+    assert found.dropped
+    assert not compare_with_test(scored(60, 80), scored(56, 70)).dropped
+    assert not compare_with_test(scored(80, 80), scored(30, 70)).dropped

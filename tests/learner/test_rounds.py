@@ -131,6 +131,16 @@ def test_forgetting_the_sanity_set_blocks_a_promotion_and_its_prompts_leave_trai
     assert "holdouts.test has changed, but that set is frozen" in warnings[0]
 
 
+def test_a_freeze_that_failed_after_it_read_the_sanity_set_is_tried_again(tmp_path):
+    """The sanity set takes so many prompts from training that too few are left for the dev and test sets."""
+    write_rows(tmp_path / "sanity.jsonl", sides(30))
+    learner = Learner(tmp_path, {"holdouts.sanity": "sanity.jsonl"}, rows=sides(40))
+    assert "can be held out" in learner.tick()["failures"][0]["problem"]
+    learner.add(sides(40, 100))
+    learner.run("baseline", max_steps=1)
+    assert [learner.status()["rows"][part] for part in ("dev", "test", "sanity")] == [4, 12, 30]
+
+
 @pytest.mark.slow
 def test_a_grpo_learner_trains_on_prompts_with_solutions(tmp_path):
     rows = [{"prompt": row["prompt"], "solution": row["completion"]} for row in sides(100)]

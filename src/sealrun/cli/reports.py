@@ -46,8 +46,8 @@ def report(
 
 def _page(path: Path) -> tuple[str, Path]:
     """The page, and the folder that it belongs in."""
+    from sealrun.learner.home import is_learner
     from sealrun.reports.comparison import comparison_page
-    from sealrun.reports.learner import is_learner, learner_page
     from sealrun.reports.run import run_page
     from sealrun.reports.sweep import sweep_page
     from sealrun.runs.layout import PLAN
@@ -61,6 +61,8 @@ def _page(path: Path) -> tuple[str, Path]:
     if (path / COMPARISON).is_file():
         return comparison_page(path / COMPARISON), path
     if is_learner(path):
+        from sealrun.reports.learner import learner_page
+
         return learner_page(path)
     raise InputError(
         f"{path} {'holds nothing to report on' if path.exists() else 'does not exist'}. Give the folder of a run, "

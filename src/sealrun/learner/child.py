@@ -19,11 +19,11 @@ from pathlib import Path
 
 from sealrun.errors import SealrunError
 from sealrun.learner.home import Home
+from sealrun.learner.records import Result
 from sealrun.learner.steps.actions import ACTIONS
 from sealrun.learner.steps.task import Paused, Task
 from sealrun.learner.store import Store
 from sealrun.processes import end_with_parent
-from sealrun.storage import Json
 
 LOG = "log.txt"
 _SECONDS_TO_SEAL = 30
@@ -31,11 +31,11 @@ _HEAVY_IMPORTS = ("scipy.special", "peft", "sealrun.training.stepper", "sealrun.
 _FORK = multiprocessing.get_context("fork")
 
 
-def failure(error: BaseException) -> Json:
-    """The receipt's fields for an error. Ours explain themselves; any other is named by its type."""
+def failure(error: BaseException) -> Result:
+    """Our errors explain themselves; any other is named by its type."""
     problem = str(error) if isinstance(error, SealrunError) else f"{type(error).__name__}: {error}"
     remedy = "Remove the cause. The next tick plans a fresh attempt, if the round is still due."
-    return {"outcome": "failed", "problem": problem.encode(errors="replace").decode(), "next": remedy}
+    return Result(outcome="failed", problem=problem.encode(errors="replace").decode(), next=remedy)
 
 
 class Supervisor:
@@ -46,7 +46,7 @@ class Supervisor:
         self._process.start()
         theirs.close()
 
-    def run(self, sequence: int, step: str, folder: Path, go_on: Callable[[], bool]) -> Json:
+    def run(self, sequence: int, step: str, folder: Path, go_on: Callable[[], bool]) -> Result:
         """`go_on` is asked twice a second. When it says no, training gets time to seal; when it raises, none."""
         try:
             self._pipe.send((sequence, step, folder))
@@ -59,13 +59,13 @@ class Supervisor:
             finally:
                 if not self._pipe.poll():
                     self._pipe.send(signal.SIGKILL)
-                result = self._pipe.recv()
+                result: Result | None = self._pipe.recv()
         except (EOFError, OSError):  # the supervisor was killed, so this worker can do no more
             raise Paused from None
         # A signal that is meant for the worker may reach the step too, which is no failure of the step.
-        if result is None or ("outcome" in result and not go_on()):
+        if result is None or (result.outcome != "done" and not go_on()):
             raise Paused
-        return dict(result)
+        return result
 
     def close(self) -> None:
         self._pipe.close()
@@ -95,7 +95,7 @@ def _import_once() -> None:
                 importlib.import_module(name)
 
 
-def _watch(worker: Connection, home: Home, sequence: int, step: str, folder: Path) -> Json | None:
+def _watch(worker: Connection, home: Home, sequence: int, step: str, folder: Path) -> Result | None:
     answers, answer = _FORK.Pipe(duplex=False)
     child = _FORK.Process(target=_work, args=(home, sequence, step, folder, answer, worker))
     child.start()
@@ -108,7 +108,7 @@ def _watch(worker: Connection, home: Home, sequence: int, step: str, folder: Pat
                 os.kill(child.pid, worker.recv())
         with suppress(EOFError):
             if answers.poll():
-                result: Json | None = answers.recv()
+                result: Result | None = answers.recv()
                 return result
         time.sleep(0.5)  # for the status to arrive, and for the worker to see a signal that was sent to both
         status = child.exitcode or 0
@@ -128,7 +128,7 @@ def _work(home: Home, sequence: int, step: str, folder: Path, answer: Connection
     end_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    result: Json | None
+    result: Result | None
     try:
         folder.mkdir(parents=True)
         sys.stdout = sys.stderr = log = (folder / LOG).open("a", buffering=1, errors="replace")

@@ -9,10 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from sealrun.errors import InputError, SealrunError
 from sealrun.learner import pointer, pool
 from sealrun.learner.curation import Curator
-from sealrun.learner.history import APPROVAL, History
+from sealrun.learner.history import History
 from sealrun.learner.home import find_home, make_home
 from sealrun.learner.intake import require_some, take_in, take_in_recipe
-from sealrun.learner.records import Round, Step, add_receipt, get_snapshot
+from sealrun.learner.outputs import (
+    Conclusion,
+)
+from sealrun.learner.records import APPROVAL, Result, Round, Step, add_receipt, get_snapshot
 from sealrun.learner.serving import check_served
 from sealrun.learner.settings import Serve, read_settings, take_snapshot
 from sealrun.learner.sources import fetch_rows
@@ -44,7 +47,7 @@ def add(path: Path, file: Path | None, origin: str | None = None) -> Json:
             arrivals, name = fetched.arrivals, fetched.source
         with store.writing() as db:
             result = take_in(db, arrivals, origin, name, settings.holdouts.reserve_share)
-            return result | {"refusals": pool.refusals(db, result["batch"])}
+            return result.to_json() | {"refusals": pool.refusals(db, result.batch)}
 
 
 def withdraw(path: Path, batch: int) -> Json:
@@ -53,7 +56,7 @@ def withdraw(path: Path, batch: int) -> Json:
         if not 1 <= batch <= pool.last_batch(db):
             raise InputError(f"There is no batch {batch}. `sealrun learner status` lists them.")
         db.execute(BATCHES.update().filter_by(batch=batch, withdrawn=None).values(withdrawn=timestamp()))
-        return pool.batches(db)[batch - 1]
+        return pool.batches(db)[batch - 1].to_json()
 
 
 def approve(path: Path, *, decline: bool = False) -> Json:
@@ -68,7 +71,9 @@ def approve(path: Path, *, decline: bool = False) -> Json:
             if not decline:
                 _swap(db, round.pointer_version, round, "approval")
             outcome = "declined" if decline else "promoted"
-            add_receipt(db, round, Step(APPROVAL, APPROVAL, ["conclude"]), {"outputs": {"outcome": outcome}})
+            add_receipt(
+                db, round, Step(APPROVAL, APPROVAL, ["conclude"]), Result(outputs=Conclusion(outcome=outcome).to_json())
+            )
     return {"round": round.number, "outcome": outcome, "promoted": not decline}
 
 
@@ -101,7 +106,7 @@ def serve_check(path: Path, url: str | None = None, model: str | None = None) ->
             serve = Serve.model_validate(serve.model_dump() | given)
         except ValidationError as error:
             raise InputError("--url: give an address such as http://localhost:8000/v1.") from error
-        return {"round": round.number} | check_served(store, round, snapshot, serve, store.home.folder)
+        return {"round": round.number} | check_served(store, round, snapshot, serve, store.home.folder).to_json()
 
 
 @contextmanager

@@ -19,11 +19,10 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pointer
 from sealrun.learner.child import Supervisor, failure
 from sealrun.learner.leases import Lease
-from sealrun.learner.records import Round, add_receipt, read_round
+from sealrun.learner.records import Result, Round, add_receipt, read_round
 from sealrun.learner.steps.actions import ACTIONS
 from sealrun.learner.steps.task import Paused, Task
 from sealrun.learner.store import Store, Unreachable, lock
-from sealrun.storage import Json
 
 MAX_REPLACEMENTS = 2
 _QUEUE = "steps"
@@ -159,8 +158,8 @@ class Worker:
         # The commit takes the learner's lock, and must then see all that was written before it.
         options: Any = {"name": "commit", "isolation_level": "READ COMMITTED" if self.store.schema else "SERIALIZABLE"}
         try:
-            result = DBOS.run_step({"name": "work"}, self._work, sequence, step)
-            line = self._source.run_tx_step(options, self._commit, sequence, step, result)
+            result = DBOS.run_step({"name": "work"}, lambda: self._work(sequence, step).to_json())
+            line = self._source.run_tx_step(options, self._commit, sequence, step, Result(**result))
         except dbos_error.DBOSWorkflowConflictIDError as error:
             self.say(f"Another worker has taken over {step}. What this one did on it is left unused.")
             raise Paused from error
@@ -173,41 +172,41 @@ class Worker:
         pointer.set_link(self.store)
         self.say(line)
 
-    def _work(self, sequence: int, step: str) -> Json:
+    def _work(self, sequence: int, step: str) -> Result:
         with self.store.reading() as db:
             round = read_round(db, sequence)
         action, home = ACTIONS[round.step(step).action], self.store.home
         if not action.needed(round):
-            return {"outcome": "not_needed"}
+            return Result(outcome="not_needed")
         if action.work is None:
-            return {}
+            return Result()
         folder = home.folder / "rounds" / round.id / step / uuid.uuid4().hex[:8]
         started = time.monotonic()
         result = self._supervisor.run(sequence, step, folder, self._still_wanted)
-        return result | {"seconds": time.monotonic() - started, "folder": home.relative(folder)}
+        return result.but(seconds=time.monotonic() - started, folder=home.relative(folder))
 
     def _still_wanted(self) -> bool:
         DBOS.set_event("beat", None)  # raises once the step has another owner
         return not (self.stop.is_set() or self._leaving.is_set())
 
-    def _commit(self, sequence: int, step: str, result: Json) -> str:
+    def _commit(self, sequence: int, step: str, result: Result) -> str:
         db, started = self._source.sql_session().connection(), time.monotonic()
         lock(db)
-        task = Task.read(db, self.store, sequence, step, self.store.home.folder / result.get("folder", ""))
+        task = Task.read(db, self.store, sequence, step, self.store.home.folder / (result.folder or ""))
         if step not in task.round.receipts:  # it has one if the last owner died right after its commit
             commit = ACTIONS[task.step.action].commit
-            if commit and "outcome" not in result:
+            if commit and result.outcome == "done":
                 try:
                     with db.begin_nested():
-                        result = result | commit(db, task, result)
+                        result = result.but(outputs=result.outputs | commit(db, task, result).to_json())
                 except DBAPIError:
                     raise
                 except Exception as error:
-                    result = result | failure(error)
-            seconds = round(result.get("seconds", 0) + time.monotonic() - started, 3)
-            add_receipt(db, task.round, task.step, result | {"seconds": seconds, "worker": self.lease.worker})
+                    result = result.but(**failure(error).to_json())
+            seconds = round(result.seconds + time.monotonic() - started, 3)
+            add_receipt(db, task.round, task.step, result.but(seconds=seconds, worker=self.lease.worker))
         receipt = task.round.receipts[step]
-        return f"{task.round.id}  {step}: {receipt['outcome'].replace('_', ' ')} ({receipt['seconds']:.1f} s)"
+        return f"{task.round.id}  {step}: {receipt.outcome.replace('_', ' ')} ({receipt.seconds:.1f} s)"
 
     def _keep_leases(self) -> None:
         """Renews this worker's lease, and puts the steps of dead workers back in the queue."""

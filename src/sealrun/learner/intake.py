@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from sealrun.errors import InputError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
+from sealrun.learner.outputs import (
+    Intake,
+)
 from sealrun.learner.settings import Snapshot
 from sealrun.learner.store import BATCHES, ROWS, Db, Store, next_number
-from sealrun.storage import Json, derive_seed, timestamp
+from sealrun.storage import derive_seed, timestamp
 
 
 def is_reserved(prompt: str, share: float) -> bool:
@@ -49,7 +52,7 @@ class Prompts:
         return "train", None
 
 
-def take_in(db: Db, arrivals: Sequence[Arrival], origin: str, source: str, share: float) -> Json:
+def take_in(db: Db, arrivals: Sequence[Arrival], origin: str, source: str, share: float) -> Intake:
     prompts, batch, placed = Prompts(db), pool.last_batch(db) + 1, []
     for row in arrivals:
         part, refusal = ("refused", row.refusal) if row.refusal else prompts.place(row, share)
@@ -59,7 +62,7 @@ def take_in(db: Db, arrivals: Sequence[Arrival], origin: str, source: str, share
     return store_batch(db, placed, origin, source)
 
 
-def store_batch(db: Db, placed: Sequence[tuple[Arrival, str, str | None]], origin: str, source: str) -> Json:
+def store_batch(db: Db, placed: Sequence[tuple[Arrival, str, str | None]], origin: str, source: str) -> Intake:
     batch = pool.last_batch(db) + 1
     db.execute(BATCHES.insert().values(batch=batch, origin=origin, source=_storable(source), added=timestamp()))
     rows = [
@@ -78,10 +81,10 @@ def store_batch(db: Db, placed: Sequence[tuple[Arrival, str, str | None]], origi
         db.execute(ROWS.insert(), rows)
     parts = Counter(part for _, part, _ in placed)
     counts = {"accepted": len(rows) - parts["refused"], "reserved": parts["reserve"], "refused": parts["refused"]}
-    return {"batch": batch, "origin": origin, "model_labelled": origin == pool.MODEL_LABELLED} | counts
+    return Intake(batch=batch, origin=origin, model_labelled=origin == pool.MODEL_LABELLED, **counts)
 
 
-def take_in_recipe(store: Store, snapshot: Snapshot) -> Json | None:
+def take_in_recipe(store: Store, snapshot: Snapshot) -> Intake | None:
     """The recipe's dataset is the first batch. It is read once, and the file is not needed after that."""
     with store.reading() as db:
         if pool.last_batch(db):

@@ -5,37 +5,42 @@ from contextlib import suppress
 from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError
-from sealrun.learner.records import Round, append, bodies
+from sealrun.learner.records import Round, Stored, append, bodies
 from sealrun.learner.store import POINTER, Db, Store
-from sealrun.storage import Json, hash_file, sync, timestamp
+from sealrun.storage import hash_file, sync, timestamp
 
 
-def history(db: Db) -> list[Json]:
-    return list(bodies(db, POINTER.select().order_by(POINTER.c.version)))
+class Move(Stored):
+    version: int
+    action: str
+    time: str
+    model: int
+    """The sequence of the round that made it, whose number is `round`."""
+    round: int
+    export: str
 
 
-def current(db: Db) -> Json | None:
-    return next(bodies(db, POINTER.select().order_by(POINTER.c.version.desc()).limit(1)), None)
+def history(db: Db) -> list[Move]:
+    return [Move(**body) for body in bodies(db, POINTER.select().order_by(POINTER.c.version))]
 
 
 def version(db: Db) -> int:
-    return int((current(db) or {"version": 0})["version"])
+    return len(history(db))
 
 
 def swap(db: Db, expected: int, model: Round, action: str) -> bool:
     """Points at a round's model, if the pointer is still at version `expected`."""
     if version(db) != expected:
         return False
-    entry = {"version": expected + 1, "action": action, "time": timestamp()}
-    entry |= {"model": model.sequence, "round": model.number, "export": model.outputs("export")["export"]}
-    append(db, POINTER, entry, version=expected + 1)
+    target = {"model": model.sequence, "round": model.number, "export": model.export.export}
+    move = Move(version=expected + 1, action=action, time=timestamp(), **target)
+    append(db, POINTER, move.to_json(), version=move.version)
     return True
 
 
 def require_whole(home: Path, model: Round) -> None:
-    export = model.outputs("export")
-    folder = home / export["export"]
-    if changed := sorted({name for name, _ in set(hash_export(folder).items()) ^ set(export["files"].items())}):
+    folder = home / model.export.export
+    if changed := sorted({name for name, _ in set(hash_export(folder).items()) ^ set(model.export.files.items())}):
         raise SealrunError(
             f"{folder}: {', '.join(changed)} changed after the export, so this is not the model that was judged.\n"
             "Restore the folder from a copy, or go to another champion with `sealrun learner rollback`."
@@ -57,18 +62,18 @@ def set_link(store: Store) -> None:
         raise InputError(f"{link} must be the learner's link, and is a file or a folder. Move it away.")
     while entry := _read(store):
         for other in link.parent.glob(".champion.*.*"):
-            if int(other.name.split(".")[2]) < entry["version"]:
+            if int(other.name.split(".")[2]) < entry.version:
                 other.unlink(missing_ok=True)
-        if link.is_symlink() and link.readlink() == Path(entry["export"]):
+        if link.is_symlink() and link.readlink() == Path(entry.export):
             return
-        prepared = link.with_name(f".champion.{entry['version']}.{uuid.uuid4().hex[:8]}")
-        prepared.symlink_to(entry["export"], target_is_directory=True)
+        prepared = link.with_name(f".champion.{entry.version}.{uuid.uuid4().hex[:8]}")
+        prepared.symlink_to(entry.export, target_is_directory=True)
         if _read(store) == entry:
             with suppress(FileNotFoundError):
                 prepared.replace(link)
                 sync(link.parent)
 
 
-def _read(store: Store) -> Json | None:
+def _read(store: Store) -> Move | None:
     with store.reading() as db:
-        return current(db)
+        return next(reversed(history(db)), None)

@@ -8,6 +8,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from sealrun.learner.outputs import (
+    Holdout,
+    Record,
+)
 from sealrun.learner.store import BATCHES, ROWS, Db, next_number
 from sealrun.storage import Json, hash_value
 
@@ -26,6 +30,16 @@ class Counts:
     """Training rows that count towards the trigger."""
     reserve: int
     frozen: bool
+
+
+class Batch(Record):
+    batch: int
+    origin: str
+    source: str
+    added: str
+    withdrawn: str | None
+    model_labelled: bool
+    parts: dict[str, int]
 
 
 def counts(db: Db, seen_batch: int, origins: Collection[str] | None) -> Counts:
@@ -65,10 +79,10 @@ def holdout(db: Db, part: str, sequence: int | None = None) -> dict[int, Json]:
     return _records(db, ROWS.c.part == part, ROWS.c.round == sequence if part == "fresh" else sa.true())
 
 
-def describe_holdout(db: Db, part: str, sequence: int | None = None) -> Json:
+def describe_holdout(db: Db, part: str, sequence: int | None = None) -> Holdout:
     records = holdout(db, part, sequence)
     origins = Counter(row.origin for row in index(db, ROWS.c.part == part) if row.id in records)
-    return {"rows": len(records), "sha256": hash_value(list(records.values())), "origins": dict(origins)}
+    return Holdout(rows=len(records), sha256=hash_value(list(records.values())), origins=origins)
 
 
 def move(db: Db, ids: Iterable[int], part: str, *, sequence: int | None = None, refusal: str | None = None) -> None:
@@ -77,14 +91,14 @@ def move(db: Db, ids: Iterable[int], part: str, *, sequence: int | None = None, 
         db.execute(change.values(part=part, round=sequence, refusal=refusal), moved)
 
 
-def batches(db: Db) -> list[Json]:
-    found: dict[int, Json] = {
-        batch.batch: batch._asdict() | {"model_labelled": batch.origin == MODEL_LABELLED, "parts": {}}
+def batches(db: Db) -> list[Batch]:
+    found = {
+        batch.batch: Batch(**batch._asdict(), model_labelled=batch.origin == MODEL_LABELLED, parts={})
         for batch in db.execute(BATCHES.select().order_by(BATCHES.c.batch))
     }
     query = sa.select(ROWS.c.batch, ROWS.c.part, sa.func.count()).where(ROWS.c.batch <= max(found, default=0))
     for batch, part, count in db.execute(query.group_by(ROWS.c.batch, ROWS.c.part)):
-        found[batch]["parts"][part] = count
+        found[batch].parts[part] = count
     return list(found.values())
 
 

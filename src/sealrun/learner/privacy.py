@@ -6,8 +6,8 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from sealrun.learner.home import without_password
+from sealrun.learner.records import Privacy
 from sealrun.learner.store import Db, Store
-from sealrun.storage import Json
 
 _GRANTS = sa.text("""
     SELECT DISTINCT quote_ident(nspname), CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
@@ -22,7 +22,7 @@ _OPEN_DATABASE = sa.text("""
 """)
 
 
-def check_privacy(db: Db, store: Store, learner_file: Path) -> Json:
+def check_privacy(db: Db, store: Store, learner_file: Path) -> Privacy:
     home, closed, warnings = store.home, [], []
     # Nothing below the home can be reached once it and its entries are closed.
     for path in [home.folder, *home.folder.iterdir()]:
@@ -50,4 +50,4 @@ def check_privacy(db: Db, store: Store, learner_file: Path) -> Json:
         if without_password(home.database) != home.database and learner_file.stat().st_mode & 0o044:
             warnings.append(f"{learner_file} holds a password, and others can read it. Use ~/.pgpass, or chmod 600.")
     checked = ["files", "roles"] if home.database else ["files"]
-    return {"checked": checked, "private": not (closed or warnings), "closed": closed, "warnings": warnings}
+    return Privacy(checked=checked, private=not (closed or warnings), closed=closed, warnings=warnings)

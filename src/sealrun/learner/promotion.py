@@ -4,9 +4,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from sealrun.errors import SealrunError
+from sealrun.learner.outputs import (
+    Judgement,
+    Mean,
+    Monitored,
+)
 from sealrun.learner.settings import Promotion
 from sealrun.scoring.statistics import mean, p_greater, paired_difference
-from sealrun.storage import Json
 
 _ROUNDING = 1e-9  # 0.90 − 0.88 is a hair over 0.02
 
@@ -16,7 +20,7 @@ def judge(
     candidate: Sequence[float | None],
     champion: Sequence[float | None],
     frozen: Mapping[str, tuple[float, float]],
-) -> Json:
+) -> Judgement:
     """Takes both models' scores on the fresh rows, and by frozen set the candidate's and the best champion's mean."""
     pairs = [(new, old) for new, old in zip(candidate, champion, strict=True) if new is not None and old is not None]
     if not pairs:
@@ -34,21 +38,21 @@ def judge(
                 f"the {name} score of {score:.3f} is more than {rule.max_regression:g} below the best champion's "
                 f"{best:.3f}"
             )
-    return {
-        "passed": not objections,
-        "reason": "; ".join(objections) or f"a gain of {paired.difference:+.3f} on the fresh rows (p = {p_value:.2g})",
-        "alpha": rule.alpha,
-        "p_value": p_value,
-        "gain": paired.difference,
-        "low": paired.low,
-        "high": paired.high,
-        "rows": len(pairs),
-        "wins": sum(first > second for first, second in pairs),
-        "losses": sum(first < second for first, second in pairs),
-        "candidate": mean(new),
-        "champion": mean(old),
-        "frozen": {name: {"candidate": score, "best_champion": best} for name, (score, best) in frozen.items()},
-    }
+    return Judgement(
+        passed=not objections,
+        reason="; ".join(objections) or f"a gain of {paired.difference:+.3f} on the fresh rows (p = {p_value:.2g})",
+        alpha=rule.alpha,
+        p_value=p_value,
+        gain=paired.difference,
+        low=paired.low,
+        high=paired.high,
+        rows=len(pairs),
+        wins=sum(first > second for first, second in pairs),
+        losses=sum(first < second for first, second in pairs),
+        candidate=mean(new),
+        champion=mean(old),
+        frozen={name: {"candidate": score, "best_champion": best} for name, (score, best) in frozen.items()},
+    )
 
 
 def accumulated_risk(alphas: Iterable[float]) -> float:
@@ -56,15 +60,25 @@ def accumulated_risk(alphas: Iterable[float]) -> float:
     return 1 - math.prod(1 - alpha for alpha in alphas)
 
 
-def compare_with_test(fresh: Json, test: Json) -> Json:
+def compare_with_test(fresh: Mean, test: Mean) -> Monitored:
     """Whether a champion does worse on fresh rows than on the frozen test set, beyond chance.
 
     The two sets hold different rows, so their intervals are combined by Newcombe's square-and-add.
     """
-    change = fresh["score"] - test["score"]
+    change = fresh.score - test.score
     low = high = None
-    if fresh["low"] is not None and test["low"] is not None:
-        low = change - math.hypot(fresh["score"] - fresh["low"], test["high"] - test["score"])
-        high = change + math.hypot(fresh["high"] - fresh["score"], test["score"] - test["low"])
-    scores = {"score": fresh["score"], "test_score": test["score"], "rows": fresh["rows"]}
-    return scores | {"change": change, "low": low, "high": high, "dropped": high is not None and high < 0}
+    if fresh.low is not None and fresh.high is not None and test.low is not None and test.high is not None:
+        low = change - math.hypot(fresh.score - fresh.low, test.high - test.score)
+        high = change + math.hypot(fresh.high - fresh.score, test.score - test.low)
+    dropped = high is not None and high < 0
+    return Monitored(
+        outcome="dropped" if dropped else "steady",
+        reason=f"the champion scores {fresh.score:.3f} on fresh rows, and {test.score:.3f} on the test set",
+        score=fresh.score,
+        test_score=test.score,
+        rows=fresh.rows,
+        change=change,
+        low=low,
+        high=high,
+        dropped=dropped,
+    )

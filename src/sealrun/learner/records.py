@@ -2,25 +2,43 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import sqlalchemy as sa
 
 from sealrun.errors import SealrunError
+from sealrun.learner.outputs import (
+    Conclusion,
+    Evaluation,
+    Export,
+    Record,
+    Scored,
+    Selection,
+)
 from sealrun.learner.settings import Snapshot
 from sealrun.learner.store import FORMAT, RECEIPTS, RECORDS, ROUNDS, TICKS, Db, next_number
 from sealrun.plans.environment import current_environment
 from sealrun.storage import Json, hash_value, timestamp
 
-STOPPED = ("failed", "skipped")
+APPROVAL = "approval"
+"""The receipt that `learner approve` adds to a round."""
+R = TypeVar("R", bound=Record)
 
 
-def append(db: Db, table: sa.Table, body: Json, **key: int | str) -> str:
+class Stored(Record):
+    """`append` gives it these."""
+
+    format: int = FORMAT
+    hash: str = ""
+
+
+def append(db: Db, table: sa.Table, body: Json, **key: int | str) -> Json:
+    """Returns the body as `bodies` will find it."""
     body = {"format": FORMAT} | body
     digest = hash_value(body)
     db.execute(table.insert().values(hash=digest, body=json.dumps(body), **key))
-    return digest
+    return body | {"hash": digest}
 
 
 def bodies(db: Db, query: sa.Select[Any]) -> Iterator[Json]:
@@ -58,14 +76,36 @@ def get_snapshot(db: Db, hashes: dict[str, str]) -> Snapshot:
     return Snapshot.from_json({name: get(db, digest) for name, digest in hashes.items()})
 
 
-def add_tick(db: Db, body: Json) -> int:
-    number = next_number(db, TICKS.c.number)
-    append(db, TICKS, {"tick": number, "time": timestamp()} | body, number=number)
-    return number
+class Privacy(Record):
+    checked: list[str]
+    private: bool
+    closed: list[str]
+    warnings: list[str]
 
 
-def last_ticks(db: Db, count: int) -> list[Json]:
-    return list(bodies(db, TICKS.select().order_by(TICKS.c.number.desc()).limit(count)))[::-1]
+class Tick(Stored):
+    tick: int
+    time: str
+    kind: str
+    round: int
+    reason: str
+    sequence: int | None
+    snapshot: dict[str, str]
+    pointer_version: int
+    privacy: Privacy
+    slot: float | None
+
+
+def last_ticks(db: Db, count: int) -> list[Tick]:
+    return [Tick(**body) for body in bodies(db, TICKS.select().order_by(TICKS.c.number.desc()).limit(count))][::-1]
+
+
+class Arguments(Record):
+    candidate: str = ""
+    strategy: str = ""
+    search: Json = {}
+    source: str = ""
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,11 +113,33 @@ class Step:
     name: str
     action: str
     needs: list[str]
-    arguments: Json = field(default_factory=dict)
+    arguments: Arguments = field(default_factory=Arguments)
 
 
-@dataclass(frozen=True)
-class Round:
+class Result(Record):
+    """What a step came to. DBOS keeps it between the step's work and its commit."""
+
+    outputs: Json = {}
+    """One of the records in outputs.py, as it is stored."""
+    model: Json | None = None
+    tokens: int = 0
+    seconds: float = 0.0
+    worker: str | None = None
+    folder: str | None = None
+    outcome: Literal["done", "not_needed", "failed", "skipped"] = "done"
+    problem: str | None = None
+    next: str | None = None
+
+
+class Receipt(Result, Stored):
+    sequence: int
+    step: str
+    inputs: Json
+    environment: Json
+    finished: str
+
+
+class Round(Record):
     sequence: int
     """Its place among all rounds and attempts. A model is known by the sequence of the round that made it."""
     kind: str
@@ -91,7 +153,7 @@ class Round:
     champion: int | None
     through_batch: int
     steps: list[Step]
-    receipts: dict[str, Json] = field(default_factory=dict)
+    receipts: dict[str, Receipt] = {}
 
     @property
     def id(self) -> str:
@@ -104,8 +166,15 @@ class Round:
         return "failed" if self.failures else "completed"
 
     @property
-    def failures(self) -> list[Json]:
-        return [receipt for receipt in self.receipts.values() if receipt["outcome"] == "failed"]
+    def in_order(self) -> list[Receipt]:
+        """The receipts, in the order of the steps."""
+        return [
+            self.receipts[name] for name in (*(step.name for step in self.steps), APPROVAL) if name in self.receipts
+        ]
+
+    @property
+    def failures(self) -> list[Receipt]:
+        return [receipt for receipt in self.in_order if receipt.outcome == "failed"]
 
     @property
     def ready(self) -> list[Step]:
@@ -114,30 +183,44 @@ class Round:
         return [step for step in self.steps if step.name not in done and done >= set(step.needs)]
 
     @property
-    def concluded(self) -> bool:
-        """Whether it did what it was for, even if mining or intake failed after that."""
-        return bool(self.outputs("conclude"))
+    def conclusion(self) -> Conclusion | None:
+        """It has one if it did what it was for, even if mining or intake failed after that."""
+        return self.find("conclude", Conclusion)
+
+    @property
+    def export(self) -> Export:
+        return self.get("export", Export)
+
+    @property
+    def candidate(self) -> str | None:
+        """The name of the one that was selected."""
+        return self.get("select", Selection).candidate if self.has("select") else None
+
+    @property
+    def scores(self) -> dict[str, Scored]:
+        """Of the round's own model: the base, the selected candidate, or the monitored champion."""
+        steps = filter(self.has, (f"dev-{self.candidate}", "evaluate", "evaluate-candidate"))
+        return {part: scored for step in steps for part, scored in self.get(step, Evaluation).sets.items()}
 
     def step(self, name: str) -> Step:
         return next(step for step in self.steps if step.name == name)
 
-    def outputs(self, step: str) -> Json:
-        return dict(self.receipts[step]["outputs"]) if step in self.receipts else {}
+    def has(self, step: str) -> bool:
+        """Whether the step has outputs that hold. One whose commit failed has only those of its work."""
+        return step in self.receipts and self.receipts[step].outcome == "done" and bool(self.receipts[step].outputs)
 
+    def get(self, step: str, kind: type[R]) -> R:
+        return kind.model_validate(self.receipts[step].outputs)
 
-def add_round(db: Db, round: Round) -> None:
-    body = {key: value for key, value in asdict(round).items() if key != "receipts"}
-    append(db, ROUNDS, body, sequence=round.sequence)
+    def find(self, step: str, kind: type[R]) -> R | None:
+        return self.get(step, kind) if self.has(step) else None
 
 
 def read_rounds(db: Db, first: int = 1) -> list[Round]:
-    rounds = {}
-    for body in bodies(db, ROUNDS.select().where(ROUNDS.c.sequence >= first).order_by(ROUNDS.c.sequence)):
-        fields = {key: value for key, value in body.items() if key not in ("format", "hash")}
-        fields["steps"] = [Step(**step) for step in body["steps"]]
-        rounds[body["sequence"]] = Round(**fields)
-    for receipt in bodies(db, RECEIPTS.select().where(RECEIPTS.c.sequence.between(first, max(rounds, default=0)))):
-        rounds[receipt["sequence"]].receipts[receipt["step"]] = receipt
+    query = ROUNDS.select().where(ROUNDS.c.sequence >= first).order_by(ROUNDS.c.sequence)
+    rounds = {body["sequence"]: Round(**body) for body in bodies(db, query)}
+    for body in bodies(db, RECEIPTS.select().where(RECEIPTS.c.sequence.between(first, max(rounds, default=0)))):
+        rounds[body["sequence"]].receipts[body["step"]] = Receipt(**body)
     return list(rounds.values())
 
 
@@ -150,29 +233,22 @@ def last_round(db: Db) -> Round | None:
     return read_round(db, sequence) if sequence else None
 
 
-def add_receipt(db: Db, round: Round, step: Step, result: Json) -> None:
+def add_receipt(db: Db, round: Round, step: Step, result: Result) -> None:
     """Records a step, and if it failed, that all which depend on it are skipped. `round` gains the receipts."""
-    needs = {name: round.receipts[name]["hash"] for name in step.needs if name in round.receipts}
-    receipt = {
-        "sequence": round.sequence,
-        "step": step.name,
-        "inputs": {"snapshot": round.snapshot, "steps": needs, "arguments": step.arguments},
-        "outputs": {},
-        "model": None,
-        "tokens": 0,
-        "seconds": 0.0,
-        "environment": current_environment(),
-        "worker": None,
-        "folder": None,
-        "outcome": "done",
-        "problem": None,
-        "next": None,
-        "finished": timestamp(),
-    } | result
-    digest = append(db, RECEIPTS, receipt, sequence=round.sequence, step=step.name)
-    round.receipts[step.name] = receipt | {"hash": digest}
-    if receipt["outcome"] in STOPPED:
-        skipped = {"outcome": "skipped", "problem": f"It needs {step.name}, which did not succeed."}
+    needs = {name: round.receipts[name].hash for name in step.needs if name in round.receipts}
+    receipt = Receipt(
+        sequence=round.sequence,
+        step=step.name,
+        inputs={"snapshot": round.snapshot, "steps": needs, "arguments": step.arguments.to_json()},
+        environment=current_environment(),
+        finished=timestamp(),
+        **dict(result),
+    )
+    round.receipts[step.name] = Receipt(
+        **append(db, RECEIPTS, receipt.to_json(), sequence=round.sequence, step=step.name)
+    )
+    if result.outcome in ("failed", "skipped"):
+        problem, remedy = f"It needs {step.name}, which did not succeed.", f"See the receipt of {step.name}."
         for other in round.steps:
             if step.name in other.needs and other.name not in round.receipts:
-                add_receipt(db, round, other, skipped | {"next": f"See the receipt of {step.name}."})
+                add_receipt(db, round, other, Result(outcome="skipped", problem=problem, next=remedy))

@@ -1,7 +1,7 @@
 """Lays a round out as steps with dependencies."""
 
 from sealrun.learner.history import History
-from sealrun.learner.records import Step
+from sealrun.learner.records import Arguments, Step
 from sealrun.learner.settings import Settings
 from sealrun.learner.trigger import Decision
 
@@ -17,14 +17,14 @@ def lay_out(decision: Decision, settings: Settings, history: History) -> list[St
     for name, source in (("generator", settings.generator), ("teacher", settings.teacher)):
         if source and source.rows:
             last = "mine" if any(step.name == "mine" for step in steps) else "conclude"
-            steps.append(Step(f"take-in-{name}", "fetch", [last], {"source": name, "rows": source.rows}))
+            steps.append(Step(f"take-in-{name}", "fetch", [last], Arguments(source=name, rows=source.rows)))
     return steps
 
 
 def _candidates(number: int, settings: Settings, history: History) -> list[Step]:
     strategies = settings.strategies_of(number)
     steps = [
-        Step(f"fetch-{source}", "fetch", [], {"source": source, "rows": rows})
+        Step(f"fetch-{source}", "fetch", [], Arguments(source=source, rows=rows))
         for source in ("generator", "teacher")
         if (rows := max(strategy.needs.get(source, 0) for strategy in strategies))
     ]
@@ -34,10 +34,10 @@ def _candidates(number: int, settings: Settings, history: History) -> list[Step]
     gathered, scored = [step.name for step in steps], []
     for strategy in strategies:
         build = f"build-{strategy.label}"
-        steps.append(Step(build, "build", gathered, {"strategy": strategy.label}))
+        steps.append(Step(build, "build", gathered, Arguments(strategy=strategy.label)))
         for index, values in enumerate(settings.grid, 1):
             name = f"{strategy.label}.{index}" if settings.search else strategy.label
-            arguments = {"candidate": name, "strategy": strategy.label, "search": values}
+            arguments = Arguments(candidate=name, strategy=strategy.label, search=values)
             steps.append(Step(f"train-{name}", "train", [build], arguments))
             steps.append(Step(f"dev-{name}", "evaluate_dev", [f"train-{name}"], arguments))
             scored.append(f"dev-{name}")

@@ -16,7 +16,9 @@ from sealrun.data.shapes import PROMPTS, to_row
 from sealrun.errors import SealrunError, needs_extra
 from sealrun.learner import pool
 from sealrun.learner.chat import complete, opener_for
-from sealrun.learner.outputs import read_lines
+from sealrun.learner.outputs import (
+    Served,
+)
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.records import Round
 from sealrun.learner.settings import Serve, Snapshot
@@ -28,12 +30,11 @@ from sealrun.storage import Json
 _SECONDS_TO_START = 600
 
 
-def check_served(store: Store, model: Round, snapshot: Snapshot, serve: Serve | None, logs: Path) -> Json:
+def check_served(store: Store, model: Round, snapshot: Snapshot, serve: Serve | None, logs: Path) -> Served:
     """Compares on the first rows of the test set. `snapshot` is the one that the model was evaluated with."""
-    home, serve, export = store.home.folder, serve or Serve(), model.outputs("export")["export"]
+    home, serve, export = store.home.folder, serve or Serve(), model.export.export
     require_whole(home, model)
-    evaluation = model.outputs("evaluate") or model.outputs("evaluate-candidate")
-    lines = [line for line in read_lines(home, evaluation["test"]["results"]) if not line.get("dropped")][: serve.rows]
+    lines = [line for line in model.scores["test"].results.read(home) if not line.get("dropped")][: serve.rows]
     with store.reading() as db:
         records = pool.holdout(db, "test")
     settings, differing, tokens = DataSettings(system=snapshot.recipe.data.system), [], 0
@@ -46,15 +47,15 @@ def check_served(store: Store, model: Round, snapshot: Snapshot, serve: Serve | 
             if not agrees(line["completion"], message, row.tools):
                 differing.append({"row": line["row"], "evaluated": line["completion"], "served": message})
     agreed = len(lines) - len(differing)
-    return {
-        "passed": agreed / len(lines) >= serve.min_agreement,
-        "rows": len(lines),
-        "agreed": agreed,
-        "differing": differing[:20],
-        "server": serve.url or "transformers serve",
-        "export": export,
-        "tokens": tokens,
-    }
+    return Served(
+        passed=agreed / len(lines) >= serve.min_agreement,
+        rows=len(lines),
+        agreed=agreed,
+        differing=differing[:20],
+        server=serve.url or "transformers serve",
+        export=export,
+        tokens=tokens,
+    )
 
 
 def agrees(evaluated: str, served: Json, tools: list[Json] | None) -> bool:
@@ -100,7 +101,9 @@ def _local_server(model: Path, snapshot: Snapshot, logs: Path) -> Iterator[str]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(model)]
-    command += ["--host", "127.0.0.1", "--port", str(port), *["--device", "cpu"] * snapshot.recipe.training.use_cpu]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    if snapshot.recipe.training.use_cpu:
+        command += ["--device", "cpu"]
     log, address = logs / "server.txt", f"http://127.0.0.1:{port}"
     with log.open("w") as output:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=logs)

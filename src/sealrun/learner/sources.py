@@ -16,26 +16,26 @@ from sealrun.usercode import UserFunction
 
 
 @dataclass(frozen=True)
-class Fetched:
+class Delivery:
     arrivals: list[Arrival]
     source: str
     model: Json | None = None
     tokens: int = 0
 
 
-def fetch_rows(snapshot: Snapshot, origin: str, count: int, batch: int) -> Fetched:
+def fetch_rows(snapshot: Snapshot, origin: str, count: int, batch: int) -> Delivery:
     """`batch` is the number that the batch is expected to get, so that each call can differ from the last."""
     settings, curator, seed = snapshot.settings, Curator(snapshot), derive_seed(snapshot.recipe.seed, batch) % 2**31
     if origin == "teacher" and settings.teacher and snapshot.tools:
         lesson = ask_teacher(settings.teacher, snapshot.tools, count, seed)
         unreadable = [Arrival("teacher", text, "the teacher's reply holds no example") for text in lesson.unreadable]
         model = {"name": settings.teacher.model, "url": settings.teacher.url}
-        return Fetched(curator.parse(lesson.records, origin) + unreadable, model["name"], model, lesson.tokens)
+        return Delivery(curator.parse(lesson.records, origin) + unreadable, model["name"], model, lesson.tokens)
     if origin == "generator" and settings.generator:
         name = settings.generator.function
         snapshot.require_same_code(name)
         arguments = {"count": count, "batch": batch, "seed": seed, "tools": deepcopy(snapshot.tools)}
-        return Fetched(curator.parse(_generate(UserFunction.named(name), arguments), origin), name)
+        return Delivery(curator.parse(_generate(UserFunction.named(name), arguments), origin), name)
     raise InputError(f"The learner file has no {origin} section. Add one, or give a file of rows.")
 
 

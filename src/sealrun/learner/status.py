@@ -1,70 +1,105 @@
 """All that `learner status` and the report show."""
 
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
-from sealrun.learner.history import APPROVAL, History
+from sealrun.learner.history import History
 from sealrun.learner.home import find_home
+from sealrun.learner.outputs import (
+    Holdout,
+    Judgement,
+    Mean,
+)
 from sealrun.learner.promotion import accumulated_risk
-from sealrun.learner.records import Round, last_ticks
+from sealrun.learner.records import Round, Tick, last_ticks
 from sealrun.learner.steps.candidates import rows_behind
-from sealrun.learner.store import Db, open_store
+from sealrun.learner.store import open_store
 from sealrun.storage import Json
 
 _TICKS_SHOWN = 20
 
 
-def learner_status(path: Path) -> Json:
+@dataclass(frozen=True)
+class Status:
+    home: Path
+    history: History
+    batches: list[pool.Batch]
+    refusals: list[Json]
+    ticks: list[Tick]
+    behind: Counter[int]
+    """The rows behind the champion, by batch."""
+    problem: str | None
+    """Why those are not known."""
+
+    @property
+    def alphas(self) -> list[float]:
+        """Of each decision. An attempt that takes over a holdout repeats one, and adds no risk."""
+        decided = (round for round in self.history.rounds if round.has("decide"))
+        return [*{each.get("draw", Holdout).sha256: each.get("decide", Judgement).alpha for each in decided}.values()]
+
+    @property
+    def rows(self) -> dict[str, int]:
+        rows = dict.fromkeys(("train", "reserve", *pool.HOLDOUTS, "refused", "withdrawn"), 0)
+        for batch in self.batches:
+            for part, count in batch.parts.items():
+                rows["withdrawn" if batch.withdrawn and part in ("train", "reserve") else part] += count
+        return rows
+
+
+def read_status(path: Path) -> Status:
     home = find_home(path)
     with open_store(home) as store, store.reading() as db:
-        history, batches = History.read(db), pool.batches(db)
-        decided = [round for round in history.rounds if round.outputs("decide")]
-        # An attempt that takes over a holdout repeats a decision, and adds no risk.
-        alphas = {round.outputs("draw")["sha256"]: round.outputs("decide")["alpha"] for round in decided}.values()
-        parts: Counter[str] = Counter()
-        for batch in batches:
-            for part, count in batch["parts"].items():
-                parts["withdrawn" if batch["withdrawn"] and part in ("train", "reserve") else part] += count
-        return {
-            "home": str(home.folder),
-            "champion": _champion(db, home.folder, history, batches),
-            "awaiting_approval": history.awaiting and history.awaiting.number,
-            "risk": {"decisions": len(alphas), "false_promotion": accumulated_risk(alphas)},
-            "rounds": [_round(round, history) for round in history.rounds],
-            "pointer": history.moves,
-            "rows": {part: parts[part] for part in ("train", "reserve", *pool.HOLDOUTS, "refused", "withdrawn")},
-            "batches": batches,
-            "refusals": pool.refusals(db),
-            "ticks": last_ticks(db, _TICKS_SHOWN),
-        }
+        history, behind, problem = History.read(db), Counter[int](), None
+        try:
+            if history.champion and (ids := rows_behind(home.folder, history.champion)):
+                behind.update(row.batch for row in pool.index(db) if row.id in ids)
+        except SealrunError as error:  # the rest of the status is still of use
+            problem = str(error)
+        ticks = last_ticks(db, _TICKS_SHOWN)
+        return Status(home.folder, history, pool.batches(db), pool.refusals(db), ticks, behind, problem)
 
 
-def _champion(db: Db, home: Path, history: History, batches: list[Json]) -> Json | None:
-    if (model := history.champion) is None:
-        return None
-    found = {"round": model.number, "export": str(home / model.outputs("export")["export"]), "scores": _scores(model)}
-    try:
-        behind = rows_behind(home, model)
-    except SealrunError as error:  # the rest of the status is still of use
-        return found | {"rows": None, "batches": [], "problem": str(error)}
-    by_batch = Counter(row.batch for row in pool.index(db) if row.id in behind)
-    keys = ("batch", "origin", "model_labelled", "withdrawn")
-    used = [{key: each[key] for key in keys} | {"rows": by_batch[each["batch"]]} for each in batches]
-    return found | {"rows": len(behind), "batches": [batch for batch in used if batch["rows"]], "problem": None}
+def learner_status(path: Path) -> Json:
+    status = read_status(path)
+    history = status.history
+    return {
+        "home": str(status.home),
+        "champion": history.champion and _champion(history.champion, status),
+        "awaiting_approval": history.awaiting and history.awaiting.number,
+        "risk": {"decisions": len(status.alphas), "false_promotion": accumulated_risk(status.alphas)},
+        "rounds": [_round(round, history) for round in history.rounds],
+        "pointer": [move.to_json() for move in history.moves],
+        "rows": status.rows,
+        "batches": [batch.to_json() for batch in status.batches],
+        "refusals": status.refusals,
+        "ticks": [tick.to_json() for tick in status.ticks],
+    }
+
+
+def _champion(model: Round, status: Status) -> Json:
+    keys = {"batch", "origin", "model_labelled", "withdrawn"}
+    used = [each.model_dump(include=keys) | {"rows": status.behind[each.batch]} for each in status.batches]
+    return {
+        "round": model.number,
+        "export": str(status.home / model.export.export),
+        "scores": _scores(model),
+        "rows": None if status.problem else status.behind.total(),
+        "batches": [batch for batch in used if batch["rows"]],
+        "problem": status.problem,
+    }
 
 
 def _scores(round: Round) -> Json:
-    """Of the round's own model: the base, the selected candidate, or the monitored champion."""
-    outputs = round.outputs("evaluate") or round.outputs("evaluate-candidate")
-    outputs |= round.outputs(f"dev-{round.outputs('select').get('candidate')}")
-    keys = ("score", "low", "high", "rows")
-    return {part: {key: outputs[part][key] for key in keys} for part in pool.HOLDOUTS if part in outputs}
+    return {part: scored.model_dump(include=set(Mean.model_fields)) for part, scored in round.scores.items()}
 
 
 def _round(round: Round, history: History) -> Json:
-    names = [step.name for step in round.steps] + [APPROVAL]
+    def outputs(step: str) -> Json | None:
+        return round.receipts[step].outputs if round.has(step) else None
+
     return {
         "id": round.id,
         "kind": round.kind,
@@ -73,11 +108,11 @@ def _round(round: Round, history: History) -> Json:
         "reason": round.reason,
         "status": round.status,
         "outcome": history.outcome(round),
-        "verdict": round.outputs("conclude").get("reason"),
+        "verdict": round.conclusion and round.conclusion.reason,
         "scores": _scores(round),
-        "selected": round.outputs("select") or None,
-        "decision": round.outputs("decide") or None,
-        "monitor": (round.kind == "monitor" and round.outputs("conclude")) or None,
-        "receipts": [round.receipts[name] for name in names if name in round.receipts],
+        "selected": outputs("select"),
+        "decision": outputs("decide"),
+        "monitor": outputs("conclude") if round.kind == "monitor" else None,
+        "receipts": [receipt.to_json() for receipt in round.in_order],
         "steps_left": [step.name for step in round.steps if step.name not in round.receipts],
     }

@@ -11,22 +11,14 @@ from sealrun.learner.history import History
 from sealrun.learner.home import make_home
 from sealrun.learner.intake import take_in_recipe
 from sealrun.learner.privacy import check_privacy
-from sealrun.learner.records import (
-    Round,
-    add_round,
-    add_tick,
-    get_snapshot,
-    last_round,
-    last_ticks,
-    put_snapshot,
-)
+from sealrun.learner.records import Round, Tick, append, get_snapshot, last_round, last_ticks, put_snapshot
 from sealrun.learner.rounds import lay_out
 from sealrun.learner.settings import Settings, Snapshot, read_settings, take_snapshot
-from sealrun.learner.store import Db, Store, Unreachable, now, open_store
+from sealrun.learner.store import ROUNDS, TICKS, Db, Store, Unreachable, next_number, now, open_store
 from sealrun.learner.trigger import Decision, decide
 from sealrun.plans.documents import Overrides
 from sealrun.plans.pins import pin_model
-from sealrun.storage import Json
+from sealrun.storage import Json, timestamp
 
 Say = Callable[[str], None]
 
@@ -44,20 +36,20 @@ def tick(
     with open_store(make_home(settings)) as store:
         record = begin_tick(store, snapshot, path, say)
         assert record is not None
-        result = {key: record[key] for key in ("tick", "kind", "round", "reason")}
+        result = record.model_dump(include={"tick", "kind", "round", "reason"})
         result |= {"promoted": False, "status": "completed", "outcome": None, "verdict": None}
         result |= {"steps": 0, "failures": []}
-        if record["sequence"] is None:
+        if record.sequence is None:
             return result
         if max_steps != 0:
             from sealrun.learner.engine import Worker  # DBOS, which a no-op does not wait for
 
             with Worker(store, settings.lease_seconds, max_steps, stop, say).running() as worker:
-                worker.work_on(record["sequence"])
+                worker.work_on(record.sequence)
             result["steps"] = worker.steps_done
         pointer.set_link(store)
         with store.reading() as db:
-            return result | _ending(History.read(db), record["sequence"], stop.is_set())
+            return result | _ending(History.read(db), record.sequence, stop.is_set())
 
 
 def work(
@@ -85,7 +77,7 @@ def work(
                 if slot != tried_slot:
                     tried_slot = slot
                     if record := begin_tick(store, _read_learner(path, overrides), path, say, slot):
-                        say(f"Tick {record['tick']}: {record['kind']}. {record['reason']}")
+                        say(f"Tick {record.tick}: {record.kind}. {record.reason}")
                 elif round and round.status == "open":
                     worker.work_on(round.sequence)
                 else:
@@ -97,16 +89,16 @@ def work(
     return {"status": "stopped", "steps": worker.steps_done}
 
 
-def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: float | None = None) -> Json | None:
+def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: float | None = None) -> Tick | None:
     """Decides, opens the round and records the tick, in one transaction: two ticks at once make one round.
 
     A scheduled tick names the start of its interval, and is None if that interval has had its tick.
     """
     settings = snapshot.settings
     if first := take_in_recipe(store, snapshot):
-        say(f"The recipe's dataset is batch 1: {first['accepted']:,} rows accepted, {first['refused']:,} refused.")
+        say(f"The recipe's dataset is batch 1: {first.accepted:,} rows accepted, {first.refused:,} refused.")
     with store.writing() as db:
-        if slot and any(record["slot"] and record["slot"] >= slot for record in last_ticks(db, 20)):
+        if slot and any(record.slot and record.slot >= slot for record in last_ticks(db, 20)):
             return None
         privacy = check_privacy(db, store, path)
         hashes, history = put_snapshot(db, snapshot), History.read(db)
@@ -118,11 +110,20 @@ def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: flo
             failed = history.unfinished_draw(db, len(history.rounds) + 1, settings.holdouts.fresh)
             decision = decide(settings, history, counts, now(db), _kind_if_repeated(db, failed, hashes))
             round = None if decision.kind == "no_op" else _open_round(db, decision, settings, history, hashes)
-        record = {"kind": decision.kind, "round": decision.number, "reason": decision.reason}
-        record |= {"sequence": round and round.sequence, "snapshot": hashes, "pointer_version": history.version}
-        record |= {"privacy": privacy, "slot": slot}
-        record["tick"] = add_tick(db, record)
-        warnings = privacy["closed"] + privacy["warnings"] + _frozen_already(db, settings, history)
+        record = Tick(
+            tick=next_number(db, TICKS.c.number),
+            time=timestamp(),
+            kind=decision.kind,
+            round=decision.number,
+            reason=decision.reason,
+            sequence=round.sequence if round else None,
+            snapshot=hashes,
+            pointer_version=history.version,
+            privacy=privacy,
+            slot=slot,
+        )
+        append(db, TICKS, record.to_json(), number=record.tick)
+        warnings = privacy.closed + privacy.warnings + _frozen_already(db, settings, history)
     for warning in warnings:
         say(f"warning: {warning}")
     pointer.set_link(store)
@@ -148,7 +149,7 @@ def _kind_if_repeated(db: Db, failed: Round | None, hashes: dict[str, str]) -> s
 
 def _open_round(db: Db, decision: Decision, settings: Settings, history: History, hashes: dict[str, str]) -> Round:
     last = history.rounds[-1] if history.rounds else None
-    again = last and not last.concluded and (last.kind, last.number) == (decision.kind, decision.number)
+    again = last and not last.conclusion and (last.kind, last.number) == (decision.kind, decision.number)
     round = Round(
         sequence=len(history.rounds) + 1,
         kind=decision.kind,
@@ -162,12 +163,12 @@ def _open_round(db: Db, decision: Decision, settings: Settings, history: History
         through_batch=pool.last_batch(db),
         steps=lay_out(decision, settings, history),
     )
-    add_round(db, round)
+    append(db, ROUNDS, round.to_json(), sequence=round.sequence)
     return round
 
 
 def _frozen_already(db: Db, settings: Settings, history: History) -> list[str]:
-    first = next((round for round in history.rounds if round.outputs("freeze")), None)
+    first = next((round for round in history.rounds if round.has("freeze")), None)
     then = get_snapshot(db, first.snapshot).settings.holdouts if first else settings.holdouts
     return [
         f"holdouts.{key} has changed, but that set is frozen and stays as it is. Put the key back, or use a new home."
@@ -181,7 +182,7 @@ def _ending(history: History, sequence: int, stopped: bool) -> Json:
     return {
         "status": "paused" if stopped and round.status == "open" else round.status,
         "promoted": history.outcome(round) == "promoted",
-        "outcome": history.outcome(round) if round.concluded else None,
-        "verdict": round.outputs("conclude").get("reason"),
-        "failures": [{key: each[key] for key in ("step", "problem", "next", "folder")} for each in round.failures],
+        "outcome": history.outcome(round) if round.conclusion else None,
+        "verdict": round.conclusion and round.conclusion.reason,
+        "failures": [each.model_dump(include={"step", "problem", "next", "folder"}) for each in round.failures],
     }

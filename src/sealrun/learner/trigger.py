@@ -36,7 +36,7 @@ def decide(settings: Settings, history: History, counts: Counts, now: float, has
 
     if trigger.monitor_hours is None:
         return Decision("no_op", done, why_not)
-    hours = (now - max(round.started for round in history.rounds if round.concluded)) / 3600
+    hours = (now - max(round.started for round in history.rounds if round.conclusion)) / 3600
     if hours < trigger.monitor_hours:
         return Decision("no_op", done, f"{why_not} The monitor is due in {trigger.monitor_hours - hours:.1f} hours.")
     if short and has_rows != "monitor":

@@ -4,153 +4,134 @@ from collections import Counter
 from pathlib import Path
 
 from sealrun.errors import needs_extra
-from sealrun.learner.home import is_learner
 from sealrun.reports.charts import Estimate, Series, interval_chart, line_chart
 from sealrun.reports.page import Block, code, duration, folded, interval, notice, page, paragraph, section, table, tiles
-from sealrun.storage import Json
 
-__all__ = ["is_learner", "learner_page"]
+with needs_extra("learner", "A learner's report"):
+    from sealrun.learner.history import History
+    from sealrun.learner.outputs import Judgement, Monitored
+    from sealrun.learner.promotion import accumulated_risk
+    from sealrun.learner.records import Round
+    from sealrun.learner.status import Status, read_status
+
 _REFUSALS_SHOWN = 20
 
 
 def learner_page(path: Path) -> tuple[str, Path]:
     """The HTML, and the learner's home."""
-    with needs_extra("learner", "A learner's report"):
-        from sealrun.learner.status import learner_status
-
-    status = learner_status(path)
-    home, champion, rounds = Path(status["home"]), status["champion"], status["rounds"]
+    status = read_status(path)
+    history, champion = status.history, status.history.champion
     figures = {
-        "Champion": f"round {champion['round']}" if champion else "none yet",
-        "Test score": champion and champion["scores"]["test"]["score"],
-        "Rows behind it": champion and champion["rows"],
-        "Decisions": status["risk"]["decisions"],
-        "Risk of a false promotion": f"up to {status['risk']['false_promotion']:.1%}",
-        "Reserve": status["rows"]["reserve"],
+        "Champion": f"round {champion.number}" if champion else "none yet",
+        "Test score": champion and champion.scores["test"].score,
+        "Rows behind it": status.behind.total() if champion and not status.problem else None,
+        "Decisions": len(status.alphas),
+        "Risk of a false promotion": f"up to {accumulated_risk(status.alphas):.1%}",
+        "Reserve": status.rows["reserve"],
     }
-    moves = ([move["version"], move["action"], move["round"], move["time"]] for move in status["pointer"])
-    ticks = ([tick["tick"], tick["time"], tick["kind"], tick["reason"]] for tick in status["ticks"])
+    moves = ([move.version, move.action, move.round, move.time] for move in history.moves)
+    ticks = ([tick.tick, tick.time, tick.kind, tick.reason] for tick in status.ticks)
     html = page(
         "learner",
-        home.name,
+        status.home.name,
         *_notices(status),
         tiles(figures),
-        section("Score by round", *_scores(rounds)),
-        section("Decisions", *_decisions([round for round in rounds if round["decision"]])),
-        section("Monitor", _monitors([round for round in rounds if round["monitor"]])),
-        section("Rows behind the champion", _behind(champion) if champion else None),
+        section("Score by round", *_scores(history)),
+        section("Decisions", *_decisions(history)),
+        section("Monitor", _monitors(history)),
+        section("Rows behind the champion", _behind(status) if champion else None),
         section("All rows", *_rows(status)),
         section("Pointer", table(["Version", "Action", "Champion of round", "Time"], moves)),
-        section("Receipts", *map(_receipts, rounds)),
+        section("Receipts", *(_receipts(round, history) for round in history.rounds)),
         section("Latest ticks", table(["Tick", "Time", "Kind", "Reason"], ticks)),
     )
-    return html, home
+    return html, status.home
 
 
-def _notices(status: Json) -> list[Block]:
+def _notices(status: Status) -> list[Block]:
     blocks: list[Block] = []
-    if status["awaiting_approval"]:
-        blocks.append(notice(f"Round {status['awaiting_approval']} waits for `sealrun learner approve`."))
-    for round in status["rounds"][-1:]:
-        failed = [receipt for receipt in round["receipts"] if receipt["outcome"] == "failed"]
-        blocks += [notice(f"{round['id']}: {each['step']} failed. {each['problem']}", "bad") for each in failed]
-        blocks += [notice(f"A drop: {round['verdict']}.", "bad")] if round["outcome"] == "dropped" else []
-    for tick in status["ticks"][-1:]:
-        blocks += map(notice, tick["privacy"]["closed"] + tick["privacy"]["warnings"])
+    if waiting := status.history.awaiting:
+        blocks.append(notice(f"Round {waiting.number} waits for `sealrun learner approve`."))
+    for round in status.history.rounds[-1:]:
+        blocks += [notice(f"{round.id}: {each.step} failed. {each.problem}", "bad") for each in round.failures]
+        if round.conclusion and round.conclusion.outcome == "dropped":
+            blocks.append(notice(f"A drop: {round.conclusion.reason}.", "bad"))
+    for tick in status.ticks[-1:]:
+        blocks += map(notice, tick.privacy.closed + tick.privacy.warnings)
     return blocks
 
 
-def _scores(rounds: list[Json]) -> list[Block]:
-    models = [round for round in rounds if round["kind"] != "monitor" and round["verdict"]]
+def _scores(history: History) -> list[Block]:
+    def series(label: str, part: str, rounds: list[Round], *, joined: bool = True) -> Series:
+        points = [(round.number, round.scores[part]) for round in rounds if part in round.scores]
+        x, y = [number for number, _ in points], [mean.score for _, mean in points]
+        low = [mean.low for _, mean in points if mean.low is not None]
+        high = [mean.high for _, mean in points if mean.high is not None]
+        return Series(label, x, y, low, high) if joined and len(low) == len(x) else Series(label, x, y, joined=joined)
 
-    def series(label: str, part: str, chosen: list[Json], *, joined: bool = True) -> Series:
-        points = [(round["round"], round["scores"][part]) for round in chosen if part in round["scores"]]
-        y, low, high = ([scores[key] for _, scores in points] for key in ("score", "low", "high"))
-        banded = joined and None not in low
-        return Series(label, [x for x, _ in points], y, low if banded else None, high if banded else None, joined)
-
-    champions = [round for round in models if round["outcome"] in ("established", "promoted")]
+    models = [round for round in history.rounds if round.kind != "monitor" and round.conclusion]
+    champions = [round for round in models if history.outcome(round) in ("established", "promoted")]
     lines = [series(f"{part}, champions", part, champions) for part in ("test", "sanity")]
     lines.append(series("test, not promoted", "test", [each for each in models if each not in champions], joined=False))
     parts = ("dev", "test", "sanity", "fresh")
     cells = (
-        [round["id"], round["round"], _outcome(round), (round["selected"] or {}).get("candidate")]
-        + [round["scores"].get(part, {}).get("score") for part in parts]
-        for round in rounds
+        [round.id, round.number, _words(history.outcome(round)), round.candidate]
+        + [mean and mean.score for mean in map(round.scores.get, parts)]
+        for round in history.rounds
     )
     header = ["Id", "Round", "Outcome", "Candidate", *map(str.capitalize, parts)]
     return [line_chart("Scores on the frozen sets, with 95% intervals", "round", lines), table(header, cells)]
 
 
-def _decisions(rounds: list[Json]) -> list[Block]:
-    pairs = [(round, round["decision"]) for round in rounds]
-    gains = [
-        Estimate(f"round {round['round']}: {_outcome(round)}", found["gain"], found["low"], found["high"])
-        for round, found in pairs
-    ]
-    cells = (
-        [
-            round["round"],
-            *(found[key] for key in ("rows", "candidate", "champion", "gain")),
-            interval(found["low"], found["high"]),
-            found["p_value"],
-            _outcome(round),
-            round["verdict"] or found["reason"],
-        ]
-        for round, found in pairs
-    )
+def _decisions(history: History) -> list[Block]:
+    gains, cells = [], []
+    for round in history.rounds:
+        if found := round.find("decide", Judgement):
+            outcome, reason = _words(history.outcome(round)), (round.conclusion or found).reason
+            gains.append(Estimate(f"round {round.number}: {outcome}", found.gain, found.low, found.high))
+            figures = [found.rows, found.candidate, found.champion, found.gain, interval(found.low, found.high)]
+            cells.append([round.number, *figures, found.p_value, outcome, reason])
     header = ["Round", "Fresh rows", "Candidate", "Champion", "Gain", "95% interval", "p", "Outcome", "Reason"]
     return [interval_chart("Gain on the fresh holdout", "candidate − champion", gains), table(header, cells)]
 
 
-def _monitors(rounds: list[Json]) -> Block:
+def _monitors(history: History) -> Block:
     cells = (
-        [
-            round["id"],
-            *(round["monitor"][key] for key in ("rows", "score", "test_score", "change")),
-            interval(round["monitor"]["low"], round["monitor"]["high"]),
-            round["outcome"],
-        ]
-        for round in rounds
+        [round.id, each.rows, each.score, each.test_score, each.change, interval(each.low, each.high), each.outcome]
+        for round in history.rounds
+        if round.kind == "monitor" and (each := round.find("conclude", Monitored))
     )
     return table(["Id", "Fresh rows", "Score", "Test score", "Change", "95% interval", "Outcome"], cells)
 
 
-def _behind(champion: Json) -> Block:
-    keys = ("batch", "origin", "model_labelled", "rows", "withdrawn")
-    cells = ([batch[key] for key in keys] for batch in champion["batches"])
+def _behind(status: Status) -> Block:
+    used = [each for each in status.batches if each.batch in status.behind]
+    cells = ([each.batch, each.origin, each.model_labelled, status.behind[each.batch], each.withdrawn] for each in used)
     found = table(["Batch", "Origin", "Model-labelled", "Rows", "Withdrawn"], cells)
-    return found or paragraph(champion["problem"] or "None: the champion is the base model.")
+    return found or paragraph(status.problem or "None: the champion is the base model.")
 
 
-def _rows(status: Json) -> list[Block]:
+def _rows(status: Status) -> list[Block]:
     parts = ("train", "reserve", "dev", "test", "sanity", "fresh", "refused")
     cells = (
-        [batch[key] for key in ("batch", "origin", "model_labelled")]
-        + [batch["parts"].get(part, 0) for part in parts]
-        + [batch["withdrawn"], batch["source"]]
-        for batch in status["batches"]
+        [batch.batch, batch.origin, batch.model_labelled]
+        + [batch.parts.get(part, 0) for part in parts]
+        + [batch.withdrawn, batch.source]
+        for batch in status.batches
     )
     header = ["Batch", "Origin", "Model-labelled", *map(str.capitalize, parts), "Withdrawn", "Source"]
-    reasons = Counter(refusal["reason"] for refusal in status["refusals"]).most_common(_REFUSALS_SHOWN)
+    reasons = Counter(refusal["reason"] for refusal in status.refusals).most_common(_REFUSALS_SHOWN)
     return [table(header, cells), folded("The commonest reasons for a refusal", table(["Reason", "Rows"], reasons))]
 
 
-def _receipts(round: Json) -> Block:
+def _receipts(round: Round, history: History) -> Block:
     cells = (
-        [
-            each["step"],
-            _outcome(each),
-            duration(each["seconds"]),
-            each["tokens"],
-            code(each["hash"][:12]),
-            each["problem"],
-        ]
-        for each in round["receipts"]
+        [each.step, _words(each.outcome), duration(each.seconds), each.tokens, code(each.hash[:12]), each.problem]
+        for each in round.in_order
     )
     receipts = table(["Step", "Outcome", "Time", "Tokens", "Receipt", "Problem"], cells)
-    return folded(f"{round['id']}: {_outcome(round)}", paragraph(round["reason"]), receipts)
+    return folded(f"{round.id}: {_words(history.outcome(round))}", paragraph(round.reason), receipts)
 
 
-def _outcome(found: Json) -> str:
-    return str(found["outcome"]).replace("_", " ")
+def _words(name: str) -> str:
+    return name.replace("_", " ")

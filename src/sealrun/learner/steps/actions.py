@@ -1,12 +1,13 @@
 """Every action that a round can name."""
 
+from sealrun.learner.outputs import Judgement
 from sealrun.learner.records import Round
 from sealrun.learner.steps import candidates, champions, holdouts, judging, sources
 from sealrun.learner.steps.task import Action
 
 
 def _passed(round: Round) -> bool:
-    return bool(round.outputs("decide")["passed"])
+    return round.get("decide", Judgement).passed
 
 
 ACTIONS = {

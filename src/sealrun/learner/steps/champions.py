@@ -4,13 +4,21 @@ from pathlib import Path
 
 from sealrun.errors import SealrunError
 from sealrun.learner import pointer, pool
+from sealrun.learner.outputs import (
+    Conclusion,
+    Export,
+    Judgement,
+    Selection,
+    Served,
+)
+from sealrun.learner.records import Result
 from sealrun.learner.serving import check_served
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 from sealrun.storage import Json
 
 
-def export_base(task: Task) -> Json:
+def export_base(task: Task) -> Result:
     from sealrun.operations.export import export_model
 
     recipe, folder = task.snapshot.recipe, task.folder / "model"
@@ -24,52 +32,52 @@ def export_base(task: Task) -> Json:
         template_kwargs=recipe.chat_template_kwargs.model_dump(exclude_none=True),
         plain_text=recipe.data.plain_text,
     )
-    return {"outputs": _sealed(task, folder), "model": {"name": recipe.model.name, "revision": recipe.model.revision}}
+    return Result(outputs=_sealed(task, folder).to_json(), model=recipe.model.model_dump(include={"name", "revision"}))
 
 
-def export_candidate(task: Task) -> Json:
+def export_candidate(task: Task) -> Result:
     from sealrun.operations.export import export
 
-    run, folder = task.round.outputs("select")["run"], task.folder / "model"
-    export(task.path(run), folder, merge=True)
-    return {"outputs": _sealed(task, folder), "model": {"run": run}}
+    run, folder = task.round.get("select", Selection).run, task.folder / "model"
+    export(task.home / run, folder, merge=True)
+    return Result(outputs=_sealed(task, folder).to_json(), model={"run": run})
 
 
-def check_serving(task: Task) -> Json:
+def check_serving(task: Task) -> Result:
     found = check_served(task.store, task.round, task.snapshot, task.settings.serve, task.folder)
-    return {"outputs": found, "model": {"export": found["export"]}, "tokens": found["tokens"]}
+    return Result(outputs=found.to_json(), model={"export": found.export}, tokens=found.tokens)
 
 
-def establish(db: Db, task: Task, result: Json) -> Json:
+def establish(db: Db, task: Task, result: Result) -> Conclusion:
     if not pointer.swap(db, task.round.pointer_version, task.round, "baseline"):
         raise SealrunError("There is a champion already, so this baseline is not used. Tick again.")
-    reason = f"the base model scores {task.round.outputs('evaluate')['test']['score']:.3f} on the test set"
-    return {"outputs": {"outcome": "established", "reason": reason}}
+    reason = f"the base model scores {task.round.scores['test'].score:.3f} on the test set"
+    return Conclusion(outcome="established", reason=reason)
 
 
-def promote(db: Db, task: Task, result: Json) -> Json:
+def promote(db: Db, task: Task, result: Result) -> Conclusion:
     round, serve = task.round, task.settings.serve
-    decision, served = round.outputs("decide"), round.outputs("serve")
-    outcome, reason = "promoted", decision["reason"]
-    if not decision["passed"]:
+    decision, served = round.get("decide", Judgement), round.find("serve", Served)
+    outcome, reason = "promoted", decision.reason
+    if not decision.passed:
         outcome = "rejected"
-    elif serve and serve.gate and not served["passed"]:
-        outcome, reason = "rejected", f"only {served['agreed']} of {served['rows']} served answers are as evaluated"
+    elif serve and serve.gate and served and not served.passed:
+        outcome, reason = "rejected", f"only {served.agreed} of {served.rows} served answers are as evaluated"
     elif task.settings.promotion.approval and pointer.version(db) == round.pointer_version:
         outcome = "awaiting_approval"
     elif not pointer.swap(db, round.pointer_version, round, "promotion"):
         # The candidate beat another model than today's champion. Its rows must be free to trigger again.
         raise SealrunError("The champion changed during the round, so the comparison no longer holds. Tick again.")
-    return {"outputs": {"outcome": outcome, "reason": reason, "through_batch": task.through_batch}}
+    return Conclusion(outcome=outcome, reason=reason, through_batch=task.through_batch)
 
 
 def _calls(turn: Json) -> bool:
     return "tool_calls" in turn or turn["role"] == "tool"
 
 
-def _sealed(task: Task, folder: Path) -> Json:
+def _sealed(task: Task, folder: Path) -> Export:
     """The folders stay writable, so that their owner can delete a home in the usual way."""
     files = pointer.hash_export(folder)
     for name in files:
         (folder / name).chmod(0o400)
-    return {"export": task.relative(folder), "files": files}
+    return Export(export=task.relative(folder), files=files)

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from sealrun.data.settings import DataSettings
+from sealrun.learner.outputs import (
+    Lines,
+)
 from sealrun.learner.steps.task import Task
 from sealrun.storage import Json, hash_file, write_json, write_text
 
 
-def write_lines(task: Task, name: str, values: Iterable[Any]) -> Json:
-    """Returns the reference to the file that goes into a receipt."""
+def write_lines(task: Task, name: str, values: Iterable[Any]) -> Lines:
     path = task.folder / name
     write_text(path, "".join(json.dumps(value) + "\n" for value in values))
-    return {"file": task.relative(path), "sha256": hash_file(path)}
+    return Lines(file=task.relative(path), sha256=hash_file(path))
 
 
 def data_settings(task: Task) -> DataSettings:

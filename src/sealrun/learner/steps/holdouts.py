@@ -6,27 +6,32 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
 from sealrun.learner.intake import require_some, store_batch
-from sealrun.learner.outputs import read_lines
-from sealrun.learner.records import Round
+from sealrun.learner.outputs import (
+    Frozen,
+    Holdout,
+    Sanity,
+    Trained,
+)
+from sealrun.learner.records import Result, Round
 from sealrun.learner.steps.files import write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
-from sealrun.storage import Json, derive_seed
+from sealrun.storage import derive_seed
 
 
-def read_sanity(task: Task) -> Json:
+def read_sanity(task: Task) -> Result:
     if (file := task.settings.holdouts.sanity) is None or _is_frozen(task):
-        return {"outputs": {}}
+        return Result()
     arrivals = Curator(task.snapshot, "sanity").read(file)
     require_some(arrivals, file)
-    return {"outputs": {"sanity": write_lines(task, "sanity.jsonl", map(asdict, arrivals))}}
+    return Result(outputs=Sanity(sanity=write_lines(task, "sanity.jsonl", map(asdict, arrivals))).to_json())
 
 
-def freeze(db: Db, task: Task, result: Json) -> Json:
+def freeze(db: Db, task: Task, result: Result) -> Frozen:
     """Nothing has been trained yet, so this is the one time at which a row may leave the training side."""
     if not _is_frozen(task):
-        if reference := result["outputs"].get("sanity"):
-            _freeze_sanity(db, task, [Arrival(**line) for line in read_lines(task.store.home.folder, reference)])
+        if sanity := Sanity(**result.outputs).sanity:
+            _freeze_sanity(db, task, [Arrival(**line) for line in sanity.read(task.home)])
         sizes, rows = task.settings.holdouts, pool.usable(db, "train")
         inner = {prompt for row in rows for prompt in row.earlier_prompts.split()}
         free = sorted((row for row in rows if row.prompt not in inner), key=lambda row: derive_seed("set", row.prompt))
@@ -38,35 +43,35 @@ def freeze(db: Db, task: Task, result: Json) -> Json:
         pool.move(db, (row.id for row in free[: sizes.dev]), "dev")
         pool.move(db, (row.id for row in free[sizes.dev : sizes.dev + sizes.test]), "test")
     sets = {part: pool.describe_holdout(db, part) for part in pool.FROZEN}
-    return {"outputs": {part: found for part, found in sets.items() if found["rows"]}}
+    return Frozen(**{part: found for part, found in sets.items() if found.rows})
 
 
-def draw(db: Db, task: Task, result: Json) -> Json:
+def draw(db: Db, task: Task, result: Result) -> Holdout:
     """A decision draws from the whole reserve, and a monitor from its newest batches. Either uses the rows up."""
     size, rows, newest_first = task.settings.holdouts.fresh, pool.usable(db, "reserve"), task.round.kind == "monitor"
     failed = task.history.unfinished_draw(db, task.round.sequence, size)
     if failed and _may_take_over(task.round, failed):
         pool.move(db, pool.holdout(db, "fresh", failed.sequence), "fresh", sequence=task.round.sequence)
-        return {"outputs": pool.describe_holdout(db, "fresh", task.round.sequence) | {"taken_from": failed.id}}
+        return pool.describe_holdout(db, "fresh", task.round.sequence).but(taken_from=failed.id)
     if len(rows) < size:
         raise SealrunError(f"The reserve holds {len(rows):,} rows, and a fresh holdout takes {size:,}. Add rows.")
-    order = sorted(rows, key=lambda row: (-row.batch * newest_first, derive_seed("fresh", row.prompt)))
+    order = sorted(rows, key=lambda row: (-row.batch if newest_first else 0, derive_seed("fresh", row.prompt)))
     pool.move(db, (row.id for row in order[:size]), "fresh", sequence=task.round.sequence)
-    return {"outputs": pool.describe_holdout(db, "fresh", task.round.sequence)}
+    return pool.describe_holdout(db, "fresh", task.round.sequence)
 
 
 def _may_take_over(round: Round, failed: Round) -> bool:
     """Rows are as good as fresh for the very models that they were drawn for: no choice can have followed them."""
 
     def models(round: Round) -> tuple[str, int | None, str | None]:
-        trained = round.outputs(f"train-{round.outputs('select').get('candidate')}")
-        return round.kind, round.champion, trained.get("weights_sha256")
+        trained = round.find(f"train-{round.candidate}", Trained)
+        return round.kind, round.champion, trained.weights_sha256 if trained else None
 
     return models(round) == models(failed)
 
 
 def _is_frozen(task: Task) -> bool:
-    return any(round.outputs("freeze") for round in task.history.rounds)
+    return any(round.has("freeze") for round in task.history.rounds)
 
 
 def _freeze_sanity(db: Db, task: Task, arrivals: list[Arrival]) -> None:

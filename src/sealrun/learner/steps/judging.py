@@ -3,10 +3,17 @@
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Curator
-from sealrun.learner.outputs import read_lines
+from sealrun.learner.outputs import (
+    Evaluation,
+    Examined,
+    Monitored,
+    Scored,
+    Selection,
+    Trained,
+)
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.promotion import compare_with_test, judge
-from sealrun.learner.records import Round
+from sealrun.learner.records import Result, Round
 from sealrun.learner.steps.files import data_settings, write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
@@ -25,18 +32,18 @@ class _Examiner:
 
     def __init__(self, task: Task) -> None:
         self.task, self.tokens = task, 0
-        self.scored: list[Json] = []
-        receipts = (receipt for round in task.history.rounds for receipt in round.receipts.values())
-        self._earlier = {each["key"]: each for receipt in receipts for each in receipt["outputs"].get("scored", ())}
+        self.scored: list[Scored] = []
+        steps = (round.get(step, Examined) for round in task.history.rounds for step in round.receipts)
+        self._earlier = {each.key: each for step in steps for each in step.scored}
         self._checked: set[int] = set()
 
-    def holdouts(self, model: Round | str, *parts: str) -> Json:
+    def holdouts(self, model: Round | str, *parts: str) -> Evaluation:
         """`model` is the round that exported it, or the name of one of this round's candidates."""
         with self.task.store.reading() as db:
             sets = {part: pool.holdout(db, part, self.task.round.sequence) for part in parts}
-        return {part: self.score(model, part, records) for part, records in sets.items() if records}
+        return Evaluation(**{part: self.score(model, part, records) for part, records in sets.items() if records})
 
-    def score(self, model: Round | str, part: str, records: dict[int, Json]) -> Json:
+    def score(self, model: Round | str, part: str, records: dict[int, Json]) -> Scored:
         snapshot, scorer = self.task.snapshot, self.task.snapshot.scorer_of(part)
         records = Curator(snapshot, part).still_fitting(records)
         method = [snapshot.code.get(scorer), bare_name(scorer), snapshot.tools, snapshot.max_new_tokens]
@@ -49,18 +56,18 @@ class _Examiner:
             interval = mean_interval(scores)
             summary = {"score": interval.mean, "low": interval.low, "high": interval.high, "rows": interval.count}
             file = write_lines(self.task, f"{part}-{key[:8]}-results.jsonl", results)
-            self._earlier[key] = {"key": key, "model": self._name(model), "set": part, **summary, "results": file}
+            self._earlier[key] = Scored(key=key, model=self._name(model), set=part, results=file, **summary)
             self.scored.append(self._earlier[key])
-        return dict(self._earlier[key])
+        return self._earlier[key]
 
-    def receipt(self, model: Round | str, outputs: Json) -> Json:
-        return {"outputs": outputs | {"scored": self.scored}, "model": self._name(model), "tokens": self.tokens}
+    def result(self, model: Round | str, outputs: Examined) -> Result:
+        return Result(outputs=outputs.but(scored=self.scored).to_json(), model=self._name(model), tokens=self.tokens)
 
     def _name(self, model: Round | str) -> Json:
         """A candidate keeps its name when it is exported: the export is checked to be the same model."""
         if isinstance(model, str):
             return {"round": self.task.round.id, "candidate": model}
-        return {"round": model.id, "candidate": model.outputs("select").get("candidate")}
+        return {"round": model.id, "candidate": model.candidate}
 
     def _template(self) -> Json:
         return self.task.snapshot.recipe.chat_template_kwargs.model_dump(exclude_none=True)
@@ -73,12 +80,12 @@ class _Examiner:
             return []
         task.snapshot.require_same_code(scorer)
         if isinstance(model, Round) and model.sequence not in self._checked:
-            require_whole(task.store.home.folder, model)
+            require_whole(task.home, model)
             self._checked.add(model.sequence)
-        folder = model.outputs("export")["export"] if isinstance(model, Round) else _run_of(task, model)
+        folder = model.export.export if isinstance(model, Round) else task.round.get(f"train-{model}", Trained).run
         results = evaluate_rows(
-            ModelSettings(name=str(task.path(folder)), allow_download=task.snapshot.recipe.model.allow_download),
-            str(task.path(write_lines(task, f"{part}-{key[:8]}.jsonl", records.values())["file"])),
+            ModelSettings(name=str(task.home / folder), allow_download=task.snapshot.recipe.model.allow_download),
+            str(task.home / write_lines(task, f"{part}-{key[:8]}.jsonl", records.values()).file),
             data_settings(task),
             scorer=scorer,
             max_new_tokens=task.snapshot.max_new_tokens,
@@ -90,68 +97,63 @@ class _Examiner:
         return [{"row": row} | line for row, line in zip(records, results, strict=True)]
 
 
-def evaluate_base(task: Task) -> Json:
+def evaluate_base(task: Task) -> Result:
     examiner = _Examiner(task)
-    return examiner.receipt(task.round, examiner.holdouts(task.round, *pool.FROZEN))
+    return examiner.result(task.round, examiner.holdouts(task.round, *pool.FROZEN))
 
 
-def evaluate_dev(task: Task) -> Json:
-    examiner, candidate = _Examiner(task), task.step.arguments["candidate"]
-    if "diverged" in task.round.outputs(f"train-{candidate}"):
-        return {"outcome": "not_needed"}
+def evaluate_dev(task: Task) -> Result:
+    examiner, candidate = _Examiner(task), task.step.arguments.candidate
+    if task.round.get(f"train-{candidate}", Trained).diverged:
+        return Result(outcome="not_needed")
     try:
-        return examiner.receipt(candidate, examiner.holdouts(candidate, "dev"))
+        return examiner.result(candidate, examiner.holdouts(candidate, "dev"))
     except Diverged as error:
-        return examiner.receipt(candidate, {"diverged": str(error)})
+        return examiner.result(candidate, Evaluation(diverged=str(error)))
 
 
-def evaluate_candidate(task: Task) -> Json:
-    examiner, candidate = _Examiner(task), task.round.outputs("select")["candidate"]
-    return examiner.receipt(candidate, examiner.holdouts(candidate, "fresh", *_GUARDS))
+def evaluate_candidate(task: Task) -> Result:
+    examiner, candidate = _Examiner(task), task.round.get("select", Selection).candidate
+    return examiner.result(candidate, examiner.holdouts(candidate, "fresh", *_GUARDS))
 
 
-def evaluate_champion(task: Task) -> Json:
+def evaluate_champion(task: Task) -> Result:
     """Also finds the best score of all champions so far on each frozen set, by this round's scorer and tools."""
     examiner = _Examiner(task)
     outputs = examiner.holdouts(task.champion, "fresh", *_GUARDS)
-    everyone = [examiner.holdouts(model, *_GUARDS) for model in task.history.champions]
-    best = {part: max(scores[part]["score"] for scores in everyone) for part in _GUARDS if part in outputs}
-    return examiner.receipt(task.champion, outputs | {"best": best})
+    everyone = [examiner.holdouts(model, *_GUARDS).sets for model in task.history.champions]
+    best = {part: max(scores[part].score for scores in everyone) for part in _GUARDS if part in outputs.sets}
+    return examiner.result(task.champion, outputs.but(best=best))
 
 
-def evaluate_monitored(task: Task) -> Json:
+def evaluate_monitored(task: Task) -> Result:
     examiner = _Examiner(task)
-    return examiner.receipt(task.champion, examiner.holdouts(task.champion, "fresh", "test"))
+    return examiner.result(task.champion, examiner.holdouts(task.champion, "fresh", "test"))
 
 
-def flag_drop(db: Db, task: Task, result: Json) -> Json:
-    scores = task.round.outputs("evaluate")
-    found = compare_with_test(scores["fresh"], scores["test"])
-    reason = f"the champion scores {found['score']:.3f} on fresh rows, and {found['test_score']:.3f} on the test set"
-    return {"outputs": found | {"outcome": "dropped" if found["dropped"] else "steady", "reason": reason}}
+def flag_drop(db: Db, task: Task, result: Result) -> Monitored:
+    return compare_with_test(task.round.scores["fresh"], task.round.scores["test"])
 
 
-def decide(task: Task) -> Json:
-    candidate, champion = (task.round.outputs(f"evaluate-{who}") for who in ("candidate", "champion"))
-    new, old = (_scores(task, outputs["fresh"]) for outputs in (candidate, champion))
-    frozen = {part: (candidate[part]["score"], best) for part, best in champion["best"].items()}
-    return {"outputs": judge(task.settings.promotion, list(new.values()), [old[row] for row in new], frozen)}
+def decide(task: Task) -> Result:
+    candidate, champion = (task.round.get(f"evaluate-{who}", Evaluation) for who in ("candidate", "champion"))
+    new, old = (_scores(task, each.sets["fresh"]) for each in (candidate, champion))
+    frozen = {part: (candidate.sets[part].score, best) for part, best in champion.best.items()}
+    return Result(
+        outputs=judge(task.settings.promotion, list(new.values()), [old[row] for row in new], frozen).to_json()
+    )
 
 
-def mine(task: Task) -> Json:
+def mine(task: Task) -> Result:
     """Finds the training rows that the champion, as it is after the decision, gets wrong."""
-    model = task.round if task.round.outputs("conclude").get("outcome") == "promoted" else task.champion
+    model = task.round if task.round.conclusion and task.round.conclusion.outcome == "promoted" else task.champion
     examiner, settings, key = _Examiner(task), task.settings.mining, (task.snapshot.recipe.seed, task.round.number)
     with task.store.reading() as db:
         records = pool.training_rows(db, task.through_batch)
     scanned = {row: records[row] for row in sample(records, settings.scan_rows, "scan", *key)}
     scores = _scores(task, examiner.score(model, "train", scanned))
-    return examiner.receipt(model, pick_hard(scores, settings.max_rows, *key) | {"model": model.sequence})
+    return examiner.result(model, pick_hard(scores, settings.max_rows, *key).but(model=model.sequence))
 
 
-def _scores(task: Task, scored: Json) -> dict[int, float | None]:
-    return {line["row"]: line["score"] for line in read_lines(task.store.home.folder, scored["results"])}
-
-
-def _run_of(task: Task, candidate: str) -> str:
-    return str(task.round.outputs(f"train-{candidate}")["run"])
+def _scores(task: Task, scored: Scored) -> dict[int, float | None]:
+    return {line["row"]: line["score"] for line in scored.results.read(task.home)}

@@ -19,7 +19,7 @@ def restore_newest_seal(task: Task, plan: Plan) -> Json | None:
     rounds = [round for round in task.history.rounds if (round.kind, round.number) == ("training", task.round.number)]
     if plan.recipe.runtime.max_wall_seconds:
         rounds = [task.round]
-    runs = [run for round in rounds for run in task.path(f"rounds/{round.id}/{task.step.name}").glob("*/run")]
+    runs = [run for round in rounds for run in task.home.glob(f"rounds/{round.id}/{task.step.name}/*/run")]
     for run in sorted(runs, key=lambda run: max(layout.steps_in(run / layout.CHECKPOINTS), default=0), reverse=True):
         with suppress(SealrunError):  # an attempt that cannot be read is of no use, and no obstacle
             same_code = read_json(run / layout.PLAN).get("environment") == plan.environment

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Self
 
 from sealrun.learner.history import History
-from sealrun.learner.records import Round, Step, get_snapshot
+from sealrun.learner.outputs import (
+    Intake,
+    Record,
+)
+from sealrun.learner.records import Result, Round, Step, get_snapshot
 from sealrun.learner.settings import Settings, Snapshot
 from sealrun.learner.store import Db, Store
-from sealrun.storage import Json
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,12 @@ class Task:
     @property
     def through_batch(self) -> int:
         """The last batch that this round trains on: the same for every strategy, whatever arrives meanwhile."""
-        fetched = [self.round.outputs(step.name) for step in self.round.steps if step.name.startswith("fetch-")]
-        return max([self.round.through_batch, *(batch["batch"] for batch in fetched if batch)])
+        fetched = [self.round.find(f"fetch-{source}", Intake) for source in ("generator", "teacher")]
+        return max([self.round.through_batch, *(intake.batch for intake in fetched if intake)])
 
-    def path(self, relative: str) -> Path:
-        return self.store.home.folder / relative
+    @property
+    def home(self) -> Path:
+        return self.store.home.folder
 
     def relative(self, path: Path) -> str:
         return self.store.home.relative(path)
@@ -53,12 +57,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Action:
-    """Both parts return fields of the receipt: `outputs`, and where they apply `model` and `tokens`."""
-
-    work: Callable[[Task], Json] | None = None
+    work: Callable[[Task], Result] | None = None
     """Runs in a child process. It may read the records, and writes only into the task's folder."""
-    commit: Callable[[Db, Task, Json], Json] | None = None
-    """Takes what `work` returned, and runs in the transaction that writes the receipt."""
+    commit: Callable[[Db, Task, Result], Record] | None = None
+    """Takes what `work` returned, and adds to its outputs, in the transaction that writes the receipt."""
     needed: Callable[[Round], bool] = lambda round: True
 
 
