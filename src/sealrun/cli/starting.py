@@ -1,5 +1,6 @@
 """`init` and `inspect`."""
 
+import math
 import os
 import shlex
 import sys
@@ -95,12 +96,12 @@ def _describe_tokens(result: Json) -> Iterator[str]:
     )
     tallest = max(part["rows"] for part in lengths["histogram"])
     for part in lengths["histogram"]:
-        bar = "█" * -(-part["rows"] * _BAR_WIDTH // tallest)
+        bar = "█" * math.ceil(part["rows"] * _BAR_WIDTH / tallest)
         yield f"  {part['from']:>7,} to {part['to']:<7,} {part['rows']:>9,} {bar}".rstrip()
     yield ""
     yield from _describe_overlong(result)
     yield (
-        f"Prefix sharing saves {sharing['saved']:.0%} of the {'prompt ' * bool(reserved)}tokens to compute: "
+        f"Prefix sharing saves {sharing['saved']:.0%} of the {'prompt tokens' if reserved else 'tokens'} to compute: "
         f"{sharing['tree_tokens']:,} in place of {sharing['tokens']:,}, over {sharing['updates']:,} of the updates."
     )
     yield f"Generation stops at: {' '.join(result['stop_tokens'])}"
@@ -111,7 +112,7 @@ def _describe_overlong(result: Json) -> Iterator[str]:
     if result["max_length"] is None:
         yield "The model has no limit on length."
         return
-    limit = f"{result['max_length']:,} tokens" + f", {reserved:,} of them kept for the completion" * bool(reserved)
+    limit = f"{result['max_length']:,} tokens" + (f", {reserved:,} of them kept for the completion" if reserved else "")
     if not overlong["rows"]:
         yield f"Every row fits in {limit}."
         return

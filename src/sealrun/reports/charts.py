@@ -135,7 +135,7 @@ def heat_map(
         depth = 0.85 - 0.8 * ranked.index(value) / max(len(ranked) - 1, 1)
         shade, ink = to_hex(colormaps["Blues"](depth)), "#fff" if depth > 0.65 else "#1c2530"
         frame = Markup('<td class="{}" style="background:{};color:{}">{}</td>')
-        return frame.format("best" * (value == best), shade, ink, text(value))
+        return frame.format("best" if value == best else "", shade, ink, text(value))
 
     head = Markup().join(Markup('<th scope="col">{}</th>').format(name) for name in columns)
     body = Markup().join(

@@ -104,13 +104,9 @@ def interval(low: float | None, high: float | None) -> str | None:
 def duration(seconds: float | None) -> str | None:
     if seconds is None:
         return None
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _cell(value: object) -> Markup:

@@ -46,7 +46,7 @@ def sweep_page(sweep: Sweep) -> str:
     return page(
         "Sweep",
         sweep.root.name,
-        _headline(summary, duration(sum(result.seconds for result in found.results if result))),
+        _headline(summary, duration(sum(run.result.seconds for run in found.runs if run.result))),
         verdict,
         *_ranking(summary),
         section("Failures", table(["Check", "Run", "What was found"], failures)),
@@ -143,7 +143,7 @@ def _heat_maps(groups: list[Json], ranked: list[Json], metric: str) -> Iterator[
         title = "{} (down) and {} (across)".format(*short_names([down, across]))
         maps.append(heat_map(title, list(map(spell, rows)), list(map(spell, columns)), cells, ranked[0]["mean"]))
     if maps:
-        best = ", at the best of the other settings" * (len(keys) > 2)
+        best = ", at the best of the other settings" if len(keys) > 2 else ""
         yield paragraph(f"Mean {metric}{best}. Darker is better, and the winner is outlined.")
         yield side_by_side(*maps)
 
@@ -163,7 +163,7 @@ def _response_curves(groups: list[Json], ranked: list[Json], metric: str) -> Ite
         ticks = [spell(group["settings"][key]) for group in line]
         charts += [line_chart(f"{metric} by {key}", key, [means, each], ticks=ticks)] if len(line) > 1 else []
     if charts:
-        others = "Each value is shown at the best of the other settings. " * (len(keys) > 1)
+        others = "Each value is shown at the best of the other settings. " if len(keys) > 1 else ""
         yield paragraph(f"{others}The band spans the seeds.")
         yield side_by_side(*charts)
 
@@ -177,8 +177,8 @@ def _differences(ranked: list[Json], metric: str, confirms: bool) -> Iterator[Bl
     if estimates:
         bias = "The seeds are new." if confirms else "The winner was picked on these seeds, which flatters it."
         yield paragraph(f"Seed by seed, with 95% intervals. Grey means too few seeds to tell. {bias}")
-        shown = f" (the best {_FIRST} of {len(estimates):,})" * (len(estimates) > _FIRST)
-        title = f"Each setting minus the {'earlier ' * confirms}winner{shown}"
+        shown = f" (the best {_FIRST} of {len(estimates):,})" if len(estimates) > _FIRST else ""
+        title = f"Each setting minus the {'earlier winner' if confirms else 'winner'}{shown}"
         yield interval_chart(title, metric, estimates[:_FIRST])
 
 
@@ -198,16 +198,9 @@ def _provenance(sweep: Sweep, summary: Json, found: Findings) -> Iterator[Block]
         }
     )
     yield folded("The recipe that all runs share", facts({k: spell(v) for k, v in flatten(protocol.recipe).items()}))
-    rows = (
-        [
-            cell.name,
-            *map(spell, cell.settings.values()),
-            record.value,
-            record.note or state,
-            duration(result.seconds if result else None),
-        ]
-        for cell, record, state, result in zip(sweep.cells, found.records, found.states, found.results, strict=True)
-    )
-    yield folded(
-        "Every run", table(["Run", *short_names(sweep.cells[0].settings), protocol.metric, "Status", "Time"], rows)
-    )
+    rows = []
+    for run, record in zip(found.runs, found.records, strict=True):
+        settings, time = map(spell, record.settings.values()), duration(run.result.seconds) if run.result else None
+        rows.append([run.cell.name, *settings, record.value, record.note or run.state, time])
+    header = ["Run", *short_names(sweep.cells[0].settings), protocol.metric, "Status", "Time"]
+    yield folded("Every run", table(header, rows))

@@ -21,14 +21,9 @@ class Events:
 
     def notify(self, kind: str, message: str, /, **details: object) -> None:
         self._progress.say(message)
-        self._record(kind, message, details)
+        self.write(kind, message, **details)
 
-    def write(self, kind: str, message: str, /, *, say: bool = False, **details: object) -> None:
-        if say:
-            self._progress.say(message)
-        self._record(kind, message, details)
-
-    def _record(self, kind: str, message: str, details: dict[str, object]) -> None:
+    def write(self, kind: str, message: str, /, **details: object) -> None:
         with self._lock:
             if not self._recording:
                 self._waiting.append((kind, message, details))
@@ -39,7 +34,8 @@ class Events:
     def start_recording(self) -> None:
         self._recording = True
         while self._waiting:
-            self._record(*self._waiting.pop(0))
+            kind, message, details = self._waiting.pop(0)
+            self.write(kind, message, **details)
 
     def stop_recording(self) -> None:
         self._recording = False

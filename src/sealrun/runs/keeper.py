@@ -120,21 +120,18 @@ class Keeper:
         if choices != self.record.choices:
             self.record = self.record.model_copy(update={"choices": choices})
             self.record.write(self.run / layout.RECORD)
-        if not self.job.deterministic:
-            execution = execution | {"deterministic": False}
+        execution = execution if self.job.deterministic else execution | {"deterministic": False}
         before, self.execution, self.begun = self.execution, json.loads(json.dumps(execution)), True
         if self.newest and (changes := differences(before, self.execution)):
             self.same_bits = False
             message = f"This start differs from the last ({'; '.join(changes)}). The run sees the same batches, "
             self.events.notify("execution_changed", message + "but no longer claims the same bits.", changes=changes)
-        self.events.write(
-            "resumed" if self.newest else "started",
-            f"Resuming after step {self.step:,} of {self.job.total:,}." if self.newest else "Started.",
-            say=bool(self.newest),
-            **{"machine": socket.gethostname(), "pid": os.getpid(), **self._host.describe()},
-            environment=self.record.environment,
-            execution=self.execution,
-        )
+        start = {"machine": socket.gethostname(), "pid": os.getpid(), **self._host.describe()}
+        start |= {"environment": self.record.environment, "execution": self.execution}
+        if self.newest:
+            self.events.notify("resumed", f"Resuming after step {self.step:,} of {self.job.total:,}.", **start)
+        else:
+            self.events.write("started", "Started.", **start)
         self.write_result("running")
         self.pace.saved()
 

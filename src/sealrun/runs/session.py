@@ -236,7 +236,7 @@ class Session:
             keeper.refuse(problem)
             return problem
         trace = {} if problem is error else {"traceback": "".join(traceback.format_exception(error))}
-        self._events.write("failed", str(problem), say=False, **trace)
+        self._events.write("failed", str(problem), **trace)
         cause = {"error": str(problem).encode(errors="replace").decode(), "diverged": isinstance(error, Diverged)}
         self.result = keeper.result("failed", **cause)
         with suppress(OSError, SealrunError):

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from sealrun.errors import InputError, SealrunError
 from sealrun.plans.difference import differences
 from sealrun.plans.plan import Plan
-from sealrun.runs.results import Result, read_result
 from sealrun.storage import Json, hash_value, read_json
 from sealrun.sweeps.accounts import Accounts, read_accounts
-from sealrun.sweeps.checks import Finding, Run, check_run
+from sealrun.sweeps.checks import Finding, check_run
 from sealrun.sweeps.definition import Cell
 from sealrun.sweeps.evidence import facts, input_hashes
 from sealrun.sweeps.frozen import RUNS, Sweep
 from sealrun.sweeps.records import Record, describe
-from sealrun.sweeps.status import SETTLED, metric_of, state_of
+from sealrun.sweeps.status import SETTLED, Run, read_run
 
 _SPOILING = {"frozen", "grid", "data", "plan", "seal", "environment"}
 
@@ -37,10 +36,9 @@ class Findings:
     accounts: Accounts
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
-    """One for each cell. A run that failed a check has no value."""
-    results: list[Result | None] = field(default_factory=list)
-    states: list[str] = field(default_factory=list)
+    """One for each run. A run that failed a check has no value."""
 
     def require_unspoilt(self, sweep: Sweep, use: str) -> None:
         """Runs that gave no result can be left out. A sweep that is not what it claims to be cannot be used."""
@@ -58,23 +56,19 @@ def examine(sweep: Sweep, metric: str | None = None) -> Findings:
     owners = {plan_id: name for name, plan_id in sweep.manifest.plans.items()}
     inputs: dict[str, set[str]] = defaultdict(set)
     for cell in sweep.cells:
-        folder, plan = sweep.folder(cell), _frozen_plan(sweep, cell)
-        result = read_result(folder)
-        state = state_of(folder, result, queued=cell.name in found.accounts.queued)
+        run, plan = read_run(sweep, cell, found.accounts.queued), _frozen_plan(sweep, cell)
         if plan is None:
             findings = [("frozen", "its frozen plan is missing or was edited, so the run cannot be checked")]
         else:
-            run = Run(folder, plan, read_json(sweep.plan_file(cell)), result, state)
-            findings = list(check_run(run, metric, owners))
+            findings = list(check_run(run, plan, read_json(sweep.plan_file(cell)), metric, owners))
             for name, digest in input_hashes(plan).items():
                 inputs[name].add(digest)
-        findings += _launch(cell, state, found.accounts)
+        findings += _launch(run, found.accounts)
         found.failures += [Failure(check, message, cell.name, cell.settings) for check, message in findings]
-        note = "" if not findings else state if state != "completed" else f"failed the {findings[0][0]} check"
-        value = None if findings else metric_of(result, metric)
+        note = "" if not findings else run.state if run.state != "completed" else f"failed the {findings[0][0]} check"
+        value = None if findings else run.metric(metric)
         found.records.append(Record(cell.settings, cell.seed, value, note, facts(plan) if plan else {}))
-        found.results.append(result)
-        found.states.append(state)
+        found.runs.append(run)
     changed = [name for name, digests in inputs.items() if len(digests) > 1]
     found.failures += [Failure("data", f"{name} is not the same in all the runs that read it") for name in changed]
     if len(owners) < len(sweep.manifest.plans):
@@ -103,20 +97,20 @@ def _grid(sweep: Sweep) -> Iterator[str]:
             yield f"{RUNS}/{path.name} is no run of the grid"
 
 
-def _launch(cell: Cell, state: str, accounts: Accounts) -> Iterator[Finding]:
-    if cell.name not in accounts.latest:
-        if state in SETTLED and not accounts.damage:
+def _launch(run: Run, accounts: Accounts) -> Iterator[Finding]:
+    if run.cell.name not in accounts.latest:
+        if run.state in SETTLED and not accounts.damage:
             yield "launch", "no record says that the sweep started it"
-    elif problem := accounts.problem(cell.name):
+    elif problem := accounts.problem(run.cell.name):
         yield "slurm", problem
 
 
 def _warnings(found: Findings) -> Iterator[str]:
-    runs = zip(found.records, found.results, strict=True)
-    sound = [(record, result) for record, result in runs if result and not record.note]
+    pairs = zip(found.records, found.runs, strict=True)
+    sound = [(record, run.result) for record, run in pairs if run.result and not record.note]
     if len({record.facts.get("evaluation.dataset") for record, _ in sound}) > 1:
         yield "The settings were measured on different validation data, so the ranking compares unlike things."
-    if dropped := max((metric_of(result, "eval_rows_dropped") or 0 for _, result in sound), default=0):
+    if dropped := max((result.metrics.get("eval_rows_dropped") or 0 for _, result in sound), default=0):
         yield f"Up to {dropped:,.0f} validation rows were dropped as overlong, as data.overlong allows."
     first: dict[str, Json] = {}
     for record, result in sound:

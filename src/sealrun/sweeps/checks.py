@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.plans.difference import differences
@@ -13,55 +11,44 @@ from sealrun.runs.logs import read_lines
 from sealrun.runs.results import Result
 from sealrun.runs.verify import verify_run
 from sealrun.storage import Json, read_json
+from sealrun.sweeps.status import Run
 
 Finding = tuple[str, str]
 """The name of a check, and what it found."""
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    expected: Plan
-    frozen: Json
-    """That plan as it is stored, without the keys that recipes have gained since."""
-    result: Result | None
-    state: str
-
-
-def check_run(run: Run, metric: str, owners: dict[str, str]) -> Iterator[Finding]:
-    """`owners` gives the name of the run that each plan id belongs to."""
+def check_run(run: Run, plan: Plan, frozen: Json, metric: str, owners: dict[str, str]) -> Iterator[Finding]:
+    """`frozen` is the plan as it is stored. `owners` gives the name of the run that each plan id belongs to."""
     if not any((run.folder / name).exists() for name in (layout.PLAN, layout.RECORD, layout.RESULT)):
-        yield (
-            "missing",
-            "it is still in the queue" if run.state == "queued" else "it has not run, or its folder is gone",
-        )
+        queued = run.state == "queued"
+        yield "missing", "it is still in the queue" if queued else "it has not run, or its folder is gone"
         return
-    yield from _plan(run, owners)
+    yield from _plan(run, frozen, owners)
     yield from _seals(run)
-    yield from _environment(run)
+    yield from _environment(run, plan)
     if run.result and run.state == "completed":
-        yield from _totals(run.expected, run.result)
-        yield from _metric(run.expected, run.result, metric)
-        yield from _checkpoints(run)
+        yield from _totals(plan, run.result)
+        yield from _metric(plan, run.result, metric)
+        yield from _checkpoints(run, plan)
     else:
-        where = f"after {run.result.steps if run.result else 0} of {run.expected.total_updates} updates"
+        where = f"after {run.result.steps if run.result else 0} of {plan.total_updates} updates"
         cause = ": " + run.result.error.partition("\n")[0] if run.result and run.result.error else ""
         yield "diverged" if run.state == "diverged" else "unfinished", f"{run.state} {where}{cause}"
 
 
-def _plan(run: Run, owners: dict[str, str]) -> Iterator[Finding]:
+def _plan(run: Run, frozen: Json, owners: dict[str, str]) -> Iterator[Finding]:
     try:
         found = read_json(run.folder / layout.PLAN)
     except InputError:
         yield "plan", f"{layout.PLAN} is missing or cannot be read"
         return
-    changes = differences(_without_paths(run.frozen), _without_paths(found))
+    changes = differences(_without_paths(frozen), _without_paths(found))
     owner = owners.get(str(found.get("plan_id")))
-    if found.get("plan_id") != run.expected.plan_id and owner:
+    if found.get("plan_id") != frozen["plan_id"] and owner:
         yield "plan", f"it holds the run {owner} ({'; '.join(c for c in changes if not c.startswith('plan_id'))})"
     elif changes:
         yield "plan", f"{layout.PLAN} is not the frozen plan ({'; '.join(changes)})"
-    elif run.result and run.result.plan_id != run.expected.plan_id:
+    elif run.result and run.result.plan_id != frozen["plan_id"]:
         yield "plan", f"{layout.RESULT} is that of {owners.get(run.result.plan_id, 'another plan')}"
 
 
@@ -83,12 +70,12 @@ def _seals(run: Run) -> Iterator[Finding]:
     yield from (("seal", problem) for problem in problems)
 
 
-def _environment(run: Run) -> Iterator[Finding]:
+def _environment(run: Run, plan: Plan) -> Iterator[Finding]:
     """Every start counts: a run may have left the frozen code and come back to it."""
     seen = [line.get("environment") for line in read_lines(run.folder / layout.EVENTS)]
     seen += [run.result.environment] if run.result else []
     for text in dict.fromkeys(json.dumps(each) for each in seen if isinstance(each, dict)):
-        if changes := differences(run.expected.environment, json.loads(text)):
+        if changes := differences(plan.environment, json.loads(text)):
             yield "environment", f"it ran with other code or libraries than the frozen ones ({'; '.join(changes)})"
 
 
@@ -112,8 +99,8 @@ def _metric(plan: Plan, result: Result, metric: str) -> Iterator[Finding]:
             yield "metric", f"it was measured on {metrics.get('eval_rows', 'none')} of {held_out.rows} validation rows"
 
 
-def _checkpoints(run: Run) -> Iterator[Finding]:
-    plan, policy = run.expected, run.expected.recipe.checkpoint
+def _checkpoints(run: Run, plan: Plan) -> Iterator[Finding]:
+    policy = plan.recipe.checkpoint
     present = layout.steps_in(run.folder / layout.CHECKPOINTS)
     between_stages = len(plan.stages) if len(plan.stages) > 1 else 0
     most = between_stages + (policy.keep + 1 if policy.keep else 0)  # the best one stays too
@@ -122,7 +109,5 @@ def _checkpoints(run: Run) -> Iterator[Finding]:
     if policy.keep and plan.total_updates not in present:
         yield "checkpoints", f"it lacks its last checkpoint, and checkpoint.keep is {policy.keep}"
     if (saved := (run.folder / layout.MODEL).is_dir()) != policy.save_model:
-        yield (
-            "checkpoints",
-            f"it has {'a' if saved else 'no'} model, and checkpoint.save_model is {str(not saved).lower()}",
-        )
+        held, asked = ("a", "false") if saved else ("no", "true")
+        yield "checkpoints", f"it has {held} model, and checkpoint.save_model is {asked}"

@@ -215,11 +215,8 @@ def _group(pairs: list[Pair]) -> Json:
 
 
 def _statistics(values: list[Json]) -> Json:
-    a, b, paired = (
-        [v["a"] for v in values],
-        [v["b"] for v in values],
-        student_difference([v["difference"] for v in values]),
-    )
+    a, b, paired_differences = ([value[key] for value in values] for key in ("a", "b", "difference"))
+    paired = student_difference(paired_differences)
     return {
         "seeds": len(values),
         "mean_a": mean(a),

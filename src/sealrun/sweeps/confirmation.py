@@ -16,7 +16,7 @@ from sealrun.sweeps.status import SETTLED, rank_sweep
 
 
 def prepare_confirmation(sweep: Sweep, top: int, seeds: int) -> Sweep:
-    """It lies inside the sweep's folder, and has the same frozen code."""
+    """It lies inside the sweep's folder. Call this from the code that the sweep froze."""
     settings, used = _best(sweep, top), set(sweep.protocol.seeds)
     following = ((max(used) + step) % 2**32 for step in range(1, len(used) + seeds + 1))
     fresh = [seed for seed in following if seed not in used][:seeds]
@@ -26,7 +26,7 @@ def prepare_confirmation(sweep: Sweep, top: int, seeds: int) -> Sweep:
         return found
     earlier = {settings_key(cell.settings): cell for cell in sweep.cells}
     plans = [_reseeded(sweep.plan(earlier[settings_key(cell.settings)]), cell.seed, root) for cell in protocol.cells]
-    return freeze(root, protocol, plans, sweep.source / "sealrun")
+    return freeze(root, protocol, plans)
 
 
 def _best(sweep: Sweep, top: int) -> list[Json]:
@@ -34,7 +34,7 @@ def _best(sweep: Sweep, top: int) -> list[Json]:
         raise InputError(f"{sweep.root} is itself a confirmation. Confirm the sweep that holds it, with more --seeds.")
     found = examine(sweep)
     found.require_unspoilt(sweep, "confirmed")
-    if left := sum(state not in SETTLED for state in found.states):
+    if left := sum(run.state not in SETTLED for run in found.runs):
         raise SealrunError(f"{left:,} runs of {sweep.root} have not finished. Finish them with `sealrun sweep run`.")
     ranked = [group["settings"] for group in rank_sweep(sweep, found.records)["groups"] if group["rank"]]
     if len(ranked) < 2:

@@ -126,17 +126,17 @@ def open_sweep(path: Path) -> Sweep:
         raise SealrunError(str(error)) from error
 
 
-def freeze(root: Path, protocol: Protocol, plans: Sequence[Plan], package: Path = PACKAGE) -> Sweep:
-    """Writes `plans`, one for each cell, with the user's code and the source in `package`. It is all or nothing."""
+def freeze(root: Path, protocol: Protocol, plans: Sequence[Plan]) -> Sweep:
+    """Writes `plans`, one for each cell, with the user's code and Sealrun's. It is all or nothing."""
     if os.pathsep in str(root):
         raise InputError(f'{root} holds a "{os.pathsep}", so Python cannot import from it. Choose another output_dir.')
     environment = {name: version for plan in plans for name, version in plan.environment.items()}
     place = _remote_name(root, plans, environment)
     with staged(root / FROZEN) as folder:
         source = folder / "source" / "sealrun"
-        shutil.copytree(package, source, ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile)
+        shutil.copytree(PACKAGE, source, ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile)
         if source_hash(source) != environment["sealrun_source"]:
-            raise InputError(f"{package} changed while the sweep was being planned. Run the command again.")
+            raise InputError(f"{PACKAGE} changed while the sweep was being planned. Run the command again.")
         (folder / "plans").mkdir()
         for cell, plan in zip(protocol.cells, plans, strict=True):
             code = {name: _freeze_code(name, digest, folder, root) for name, digest in plan.code.items()}

@@ -13,12 +13,11 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.operations.training import train
 from sealrun.processes import end_with_parent
 from sealrun.runs.interfaces import Printed
-from sealrun.runs.results import read_result
 from sealrun.runs.signals import catch_signals
 from sealrun.sweeps.definition import Cell
 from sealrun.sweeps.frozen import LOGS, Sweep
 from sealrun.sweeps.launches import new_launch
-from sealrun.sweeps.status import claim, metric_of, state_of
+from sealrun.sweeps.status import claim, read_run
 
 _FORKS = multiprocessing.get_context("fork")
 
@@ -102,13 +101,12 @@ def _outcome(sweep: Sweep, child: _Child) -> Outcome:
         except EOFError:
             error = None
     child.process.close()
-    result = read_result(sweep.folder(cell))
-    state = state_of(sweep.folder(cell), result, queued=False)
-    if state == "completed":
-        value = metric_of(result, metric)
-        return Outcome(cell, state, f", with no {metric}" if value is None else f", {metric} {value:.5g}")
-    if result and state == "diverged":
-        return Outcome(cell, state, f" after {result.steps} updates")
+    run = read_run(sweep, cell)
+    if run.state == "completed":
+        value = run.metric(metric)
+        return Outcome(cell, run.state, f", with no {metric}" if value is None else f", {metric} {value:.5g}")
+    if run.result and run.state == "diverged":
+        return Outcome(cell, run.state, f" after {run.result.steps} updates")
     if code == 0:
         return Outcome(cell, "paused")
     if error is None:

@@ -39,20 +39,20 @@ def audit(sweep: Sweep) -> Json:
 
 
 def summarise(sweep: Sweep, found: Findings) -> Json:
-    ranking = rank_sweep(sweep, found.records)
+    ranking, results = rank_sweep(sweep, found.records), [run.result for run in found.runs if run.result]
     return {
         "status": "failed" if found.failures else "passed",
         "ok": not found.failures,
         "sweep": str(sweep.root),
         "sweep_id": sweep.manifest.sweep_id,
-        "counts": dict(Counter(found.states)),
+        "counts": dict(Counter(run.state for run in found.runs)),
         "failures": [asdict(failure) | {"text": str(failure)} for failure in found.failures],
         **ranking,
         "warnings": ranking["warnings"] + found.warnings,
         "dates": {
             "frozen": sweep.manifest.created,
-            "first_start": min((r.started for r in found.results if r and r.started), default=None),
-            "last_finish": max((r.finished for r in found.results if r and r.finished), default=None),
+            "first_start": min((result.started for result in results if result.started), default=None),
+            "last_finish": max((result.finished for result in results if result.finished), default=None),
             "audited": timestamp(),
         },
     }
@@ -84,9 +84,9 @@ def summarise_file(path: Path, metric: str | None, goal: str | None, out: Path |
 
 def _write_runs(path: Path, sweep: Sweep, found: Findings) -> None:
     rows = []
-    for cell, record, result, state in zip(sweep.cells, found.records, found.results, found.states, strict=True):
-        status = "rejected" if state == "completed" and record.note else state
-        known = (result.to_json() if result else {}) | record.facts
+    for run, record in zip(found.runs, found.records, strict=True):
+        cell, status = run.cell, "rejected" if run.state == "completed" and record.note else run.state
+        known = (run.result.to_json() if run.result else {}) | record.facts
         known |= {"status": status, "run": cell.name, "plan_id": sweep.manifest.plans.get(cell.name)}
         rows.append([*cell.settings.values(), cell.seed, record.value, *map(known.get, RUN_COLUMNS + FACT_COLUMNS)])
     write_table(path, [*sweep.cells[0].settings, "seed", sweep.protocol.metric, *RUN_COLUMNS, *FACT_COLUMNS], rows)

@@ -1,8 +1,9 @@
 """Where a sweep stands. This believes each run's result.json: the audit is what checks them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from sealrun.errors import InputError
@@ -22,27 +23,41 @@ SETTLED = {"completed", "diverged"}
 UNDER_WAY = {"running", "queued"}
 
 
-def state_of(folder: Path, result: Result | None, *, queued: bool) -> str:
-    status = result.status if result else None
-    if status == "completed":
-        return "completed"
-    if is_live(folder):
-        return "running"
-    if result and result.diverged:
-        return "diverged"
-    if queued:
-        return "queued"
-    return str(status) if status in ("paused", "failed") else "interrupted" if status else "missing"
+@dataclass(frozen=True)
+class Run:
+    """Where one cell of the sweep stands."""
+
+    cell: Cell
+    folder: Path
+    result: Result | None
+    state: str
+
+    def metric(self, name: str) -> float | None:
+        value = self.result.metrics.get(name) if self.result and self.state == "completed" else None
+        return None if value is None else float(value)
 
 
-def metric_of(result: Result | None, metric: str) -> float | None:
-    value = result.metrics.get(metric) if result else None
-    return None if value is None else float(value)
+def read_run(sweep: Sweep, cell: Cell, queued: Container[str] = ()) -> Run:
+    folder = sweep.folder(cell)
+    result = read_result(folder)
+    if result and result.status == "completed":
+        state = "completed"
+    elif is_live(folder):
+        state = "running"
+    elif result and result.diverged:
+        state = "diverged"
+    elif cell.name in queued:
+        state = "queued"
+    elif result:
+        state = result.status if result.status in ("paused", "failed") else "interrupted"
+    else:
+        state = "missing"
+    return Run(cell, folder, result, state)
 
 
 def left_to_run(sweep: Sweep) -> list[Cell]:
-    accounts = read_accounts(sweep)
-    return [cell for cell in sweep.cells if _run(sweep, cell, accounts)["status"] not in SETTLED | UNDER_WAY]
+    queued = read_accounts(sweep).queued
+    return [cell for cell in sweep.cells if read_run(sweep, cell, queued).state not in SETTLED | UNDER_WAY]
 
 
 @contextmanager
@@ -70,17 +85,17 @@ def _require_libraries(sweep: Sweep) -> None:
 
 
 def sweep_status(sweep: Sweep) -> Json:
-    accounts = read_accounts(sweep)
-    runs = [_run(sweep, cell, accounts) for cell in sweep.cells]
-    counts = Counter(run["status"] for run in runs)
-    records = [Record(run["settings"], run["seed"], run["value"], run["status"]) for run in runs]
+    accounts, metric = read_accounts(sweep), sweep.protocol.metric
+    runs = [read_run(sweep, cell, accounts.queued) for cell in sweep.cells]
+    counts = Counter(run.state for run in runs)
+    records = [Record(run.cell.settings, run.cell.seed, run.metric(metric), run.state) for run in runs]
     return {
         "status": "running" if UNDER_WAY & counts.keys() else "completed" if counts.keys() <= SETTLED else "unfinished",
         "sweep": str(sweep.root),
         "sweep_id": sweep.manifest.sweep_id,
         "counts": dict(counts),
         **rank_sweep(sweep, records),
-        "runs": runs,
+        "runs": [_listed(run, metric, accounts) for run in runs],
     }
 
 
@@ -89,15 +104,13 @@ def rank_sweep(sweep: Sweep, records: list[Record]) -> Json:
     return rank(records, protocol.metric, protocol.goal, favourite=protocol.only[0] if protocol.only else None)
 
 
-def _run(sweep: Sweep, cell: Cell, accounts: Accounts) -> Json:
-    result = read_result(sweep.folder(cell))
-    state = state_of(sweep.folder(cell), result, queued=cell.name in accounts.queued)
-    task = accounts.problem(cell.name) if state not in SETTLED | UNDER_WAY else None
+def _listed(run: Run, metric: str, accounts: Accounts) -> Json:
+    task = accounts.problem(run.cell.name) if run.state not in SETTLED else None
     return {
-        "run": cell.name,
-        "settings": cell.settings,
-        "seed": cell.seed,
-        "status": state,
-        "value": metric_of(result, sweep.protocol.metric) if state == "completed" else None,
-        "error": None if state in UNDER_WAY else (result and result.error) or task,
+        "run": run.cell.name,
+        "settings": run.cell.settings,
+        "seed": run.cell.seed,
+        "status": run.state,
+        "value": run.metric(metric),
+        "error": None if run.state in UNDER_WAY else (run.result and run.result.error) or task,
     }

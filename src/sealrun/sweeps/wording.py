@@ -35,4 +35,4 @@ def overall_verdict(comparison: Json) -> str:
         f"over {counted(overall['settings'], 'setting')} and {counted(overall['seeds'], 'seed')}.\n"
         f"A's mean is the lower in {overall['a_lower_in']:,} and the higher in {overall['a_higher_in']:,} "
         f"of {counted(len(comparison['groups']), 'setting')}."
-    ) + caution * any(lost.values())
+    ) + (caution if any(lost.values()) else "")
