@@ -12,9 +12,7 @@ from sealrun.learner.curation import Curator
 from sealrun.learner.history import History
 from sealrun.learner.home import find_home, make_home
 from sealrun.learner.intake import require_some, take_in, take_in_recipe
-from sealrun.learner.outputs import (
-    Conclusion,
-)
+from sealrun.learner.outputs import Conclusion
 from sealrun.learner.records import APPROVAL, Result, Round, Step, add_receipt, get_snapshot
 from sealrun.learner.serving import check_served
 from sealrun.learner.settings import Serve, read_settings, take_snapshot

@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from sealrun.learner import pointer, pool
-from sealrun.learner.outputs import (
-    Conclusion,
-    Holdout,
-    Mined,
-)
+from sealrun.learner.outputs import Conclusion, Holdout, Mined
 from sealrun.learner.records import APPROVAL, Round, read_rounds
 from sealrun.learner.store import Db
 

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from sealrun.errors import InputError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
-from sealrun.learner.outputs import (
-    Intake,
-)
+from sealrun.learner.outputs import Intake
 from sealrun.learner.settings import Snapshot
 from sealrun.learner.store import BATCHES, ROWS, Db, Store, next_number
 from sealrun.storage import derive_seed, timestamp

@@ -8,10 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from sealrun.learner.outputs import (
-    Holdout,
-    Record,
-)
+from sealrun.learner.outputs import Holdout, Record
 from sealrun.learner.store import BATCHES, ROWS, Db, next_number
 from sealrun.storage import Json, hash_value
 

@@ -4,11 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from sealrun.errors import SealrunError
-from sealrun.learner.outputs import (
-    Judgement,
-    Mean,
-    Monitored,
-)
+from sealrun.learner.outputs import Judgement, Mean, Monitored
 from sealrun.learner.settings import Promotion
 from sealrun.scoring.statistics import mean, p_greater, paired_difference
 

@@ -8,14 +8,7 @@ from typing import Any, Literal, TypeVar
 import sqlalchemy as sa
 
 from sealrun.errors import SealrunError
-from sealrun.learner.outputs import (
-    Conclusion,
-    Evaluation,
-    Export,
-    Record,
-    Scored,
-    Selection,
-)
+from sealrun.learner.outputs import Conclusion, Evaluation, Export, Record, Scored, Selection
 from sealrun.learner.settings import Snapshot
 from sealrun.learner.store import FORMAT, RECEIPTS, RECORDS, ROUNDS, TICKS, Db, next_number
 from sealrun.plans.environment import current_environment

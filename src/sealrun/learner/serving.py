@@ -16,9 +16,7 @@ from sealrun.data.shapes import PROMPTS, to_row
 from sealrun.errors import SealrunError, needs_extra
 from sealrun.learner import pool
 from sealrun.learner.chat import complete, opener_for
-from sealrun.learner.outputs import (
-    Served,
-)
+from sealrun.learner.outputs import Served
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.records import Round
 from sealrun.learner.settings import Serve, Snapshot

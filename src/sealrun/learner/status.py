@@ -8,11 +8,7 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.history import History
 from sealrun.learner.home import find_home
-from sealrun.learner.outputs import (
-    Holdout,
-    Judgement,
-    Mean,
-)
+from sealrun.learner.outputs import Holdout, Judgement, Mean
 from sealrun.learner.promotion import accumulated_risk
 from sealrun.learner.records import Round, Tick, last_ticks
 from sealrun.learner.steps.candidates import rows_behind

@@ -2,9 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from sealrun.learner.outputs import (
-    Mined,
-)
+from sealrun.learner.outputs import Mined
 from sealrun.learner.settings import Strategy
 from sealrun.storage import derive_seed
 

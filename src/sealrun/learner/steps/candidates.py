@@ -5,13 +5,7 @@ from pathlib import Path
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Curator
-from sealrun.learner.outputs import (
-    Built,
-    Candidate,
-    Evaluation,
-    Selection,
-    Trained,
-)
+from sealrun.learner.outputs import Built, Candidate, Evaluation, Selection, Trained
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.records import Result, Round
 from sealrun.learner.settings import Strategy

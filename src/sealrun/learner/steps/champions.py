@@ -4,13 +4,7 @@ from pathlib import Path
 
 from sealrun.errors import SealrunError
 from sealrun.learner import pointer, pool
-from sealrun.learner.outputs import (
-    Conclusion,
-    Export,
-    Judgement,
-    Selection,
-    Served,
-)
+from sealrun.learner.outputs import Conclusion, Export, Judgement, Selection, Served
 from sealrun.learner.records import Result
 from sealrun.learner.serving import check_served
 from sealrun.learner.steps.task import Task

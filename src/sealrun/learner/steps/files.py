@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sealrun.data.settings import DataSettings
-from sealrun.learner.outputs import (
-    Lines,
-)
+from sealrun.learner.outputs import Lines
 from sealrun.learner.steps.task import Task
 from sealrun.storage import Json, hash_file, write_json, write_text
 

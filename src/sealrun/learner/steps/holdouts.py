@@ -6,12 +6,7 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
 from sealrun.learner.intake import require_some, store_batch
-from sealrun.learner.outputs import (
-    Frozen,
-    Holdout,
-    Sanity,
-    Trained,
-)
+from sealrun.learner.outputs import Frozen, Holdout, Sanity, Trained
 from sealrun.learner.records import Result, Round
 from sealrun.learner.steps.files import write_lines
 from sealrun.learner.steps.task import Task

@@ -3,14 +3,7 @@
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Curator
-from sealrun.learner.outputs import (
-    Evaluation,
-    Examined,
-    Monitored,
-    Scored,
-    Selection,
-    Trained,
-)
+from sealrun.learner.outputs import Evaluation, Examined, Monitored, Scored, Selection, Trained
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.promotion import compare_with_test, judge
 from sealrun.learner.records import Result, Round

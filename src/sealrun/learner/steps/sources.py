@@ -5,10 +5,7 @@ from dataclasses import asdict
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival
 from sealrun.learner.intake import take_in
-from sealrun.learner.outputs import (
-    Fetched,
-    Intake,
-)
+from sealrun.learner.outputs import Fetched, Intake
 from sealrun.learner.records import Result
 from sealrun.learner.sources import fetch_rows
 from sealrun.learner.steps.files import write_lines

@@ -6,10 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from sealrun.learner.history import History
-from sealrun.learner.outputs import (
-    Intake,
-    Record,
-)
+from sealrun.learner.outputs import Intake, Record
 from sealrun.learner.records import Result, Round, Step, get_snapshot
 from sealrun.learner.settings import Settings, Snapshot
 from sealrun.learner.store import Db, Store
