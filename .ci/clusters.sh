@@ -5,8 +5,7 @@ on_exit "$PWD/.ci/slurm-local stop $CI_SCRATCH/slurm"
 eval "$slurm_exports"
 export SEALRUN_TEST_SLURM=1
 
-micromamba create --yes --quiet --prefix "$CI_SCRATCH/seaweedfs" --channel conda-forge seaweedfs
-s3_exports=$(WEED=$CI_SCRATCH/seaweedfs/bin/weed .ci/s3-local start "$CI_SCRATCH/s3")
+s3_exports=$(.ci/s3-local start "$CI_SCRATCH/s3")
 on_exit "$PWD/.ci/s3-local stop $CI_SCRATCH/s3"
 eval "$s3_exports"
 

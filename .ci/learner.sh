@@ -1,8 +1,7 @@
 # A real PostgreSQL on loopback that asks for passwords, and a second OS user, for tests/learner.
 
 if ! compgen -G '/usr/lib/postgresql/*/bin/initdb' > /dev/null; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq postgresql
+    apt_install postgresql
 fi
 postgres_programs=$(printf '%s\n' /usr/lib/postgresql/*/bin | sort -V | tail -n 1)
 postgres_folder=$CI_SCRATCH/postgres
