@@ -25,10 +25,15 @@ benchmark: .venv/dev
 soak: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.soak
 
-gpu-check: .venv/dev
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'error: gpu-check needs a CUDA device.')"
-	$(BIN)/pytest tests/training/test_cuda.py tests/integrations/test_parity.py
-	$(BIN)/python -m benchmarks speed --cuda
+# With GPU_PYTHON set, nothing is installed. GPU_OPTIONS go to `python -m benchmarks gpu`.
+gpu-check: $(if $(GPU_PYTHON),,.venv/dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'error: gpu-check needs a CUDA device.')"
+ifdef GPU_PYTHON
+	$(GPU_PYTHON) -m benchmarks gpu $(GPU_OPTIONS)
+else
+	-$(MAKE) --keep-going .venv/liger .venv-unsloth/ready  # the race reports a peer that is missing
+	$(BIN)/python -m benchmarks gpu --unsloth-python .venv-unsloth/bin/python $(GPU_OPTIONS)
+endif
 
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -37,4 +42,14 @@ gpu-check: .venv/dev
 
 .venv/dev: .venv/core
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/liger: .venv/dev
+	$(PIP) liger-kernel
+	touch $@
+
+# Unsloth needs older libraries than ours.
+.venv-unsloth/ready:
+	$(PYTHON) -m venv .venv-unsloth
+	.venv-unsloth/bin/pip install --quiet unsloth
 	touch $@

@@ -61,7 +61,7 @@ def _stepper(text: Path, tokens_per_pass: int | None, decentralized: dict[str, i
         "training.logging_steps": 1,
         "runtime.max_tokens_per_pass": tokens_per_pass,
     }
-    return Training(plan(_RECIPE, changes), Workers(torch.device("cpu")), {}, say_nothing)
+    return Training(plan(_RECIPE, changes), Workers(torch.device("cpu")), None, say_nothing)
 
 
 def _time(stepper: Training, step: int) -> float:

@@ -97,10 +97,12 @@ def serve(line: Connection) -> None:
     """Calls each function that it is asked for, as `function(task, turns, **options)`, and sends what that returns."""
     warnings.simplefilter("ignore", FutureWarning)
     while True:
-        function, fields, options = json.loads(line.recv_bytes())
-        task = Task(**fields)
+        if not (request := json.loads(line.recv_bytes())):
+            continue  # a turn that was meant for a function that failed
+        function, fields, options = request
+        turns = Turns(line, Task(**fields))
         try:
-            answer = {"returned": resolve_name(f"benchmarks.{function}")(task, Turns(line, task), **options)}
+            answer = {"returned": resolve_name(f"benchmarks.{function}")(turns.task, turns, **options)}
         except Exception as error:
             traceback.print_exc()
             answer = {"failed": f"{type(error).__name__}: {error}"}

@@ -1,18 +1,47 @@
-"""The rows, models and recipes that the speed benchmark runs."""
+"""The rows, models and recipes of the races. The peers import this file too, so it imports Sealrun late."""
 
+import hashlib
 import json
 import random
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from sealrun.storage import Json, cache_folder, hash_file, write_json, write_text
+from benchmarks.side import Facts, Task, Turns
 
-FIXED_FILES = Path(__file__).parents[2] / "shared" / "bench"
-MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "allow_download": True}
-ROWS_PER_UPDATE, GENERATIONS, COMPLETION_TOKENS, GREEDY_ROWS = 16, 8, 80, 32
+ROOT = Path(__file__).resolve().parents[1]
+FIXED_FILES, KEPT = ROOT.parent / "shared" / "bench", ROOT / "build" / "benchmarks"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANK, ALPHA, STEPS, GENERATIONS, COMPLETION_TOKENS = 16, 32, 16, 8, 80
 _TEXT = "time year people way day thing world life hand part child eye place work week case point number group"
 _WORDS = _TEXT.split()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Qwen3 model, and the rows that each workload has on it."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    tie_word_embeddings: bool
+    rows: dict[str, int]
+
+
+def _rows(short: int, long: int, sampled: int) -> dict[str, int]:
+    return {"tools-sft": short, "math-sft": short, "long-sft": long, "sampling": sampled}
+
+
+SHAPES = {
+    "0.6B": Shape(1024, 3072, 28, 16, 8, 128, 151_936, True, _rows(64, 8, 64)),
+    "8B": Shape(4096, 12_288, 36, 32, 8, 128, 151_936, False, _rows(32, 2, 64)),
+    "tiny": Shape(32, 64, 3, 4, 2, 8, 3000, True, _rows(4, 1, 8)),
+}
 
 
 def likeness(completions: list[Any], solution: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -22,88 +51,139 @@ def likeness(completions: list[Any], solution: list[str], completion_ids: list[l
     return [SequenceMatcher(None, made[0]["content"], wanted).ratio() + noise.random() / 100 for made, wanted in pairs]
 
 
-def rows_file(name: str) -> Path:
-    """The fixed workload if it lies beside the checkout, and else generated rows of the same shape."""
-    if (fixed := FIXED_FILES / f"{name}.jsonl").exists():
-        return fixed
-    draw, path = random.Random(name), cache_folder("benchmarks") / f"{name}.jsonl"
+def prepare(task: Task, _: Turns, compiled: bool) -> list[int]:
+    """Writes the task's rows, our recipe and the peers' inputs. Returns the operations that each SFT update needs."""
+    from huggingface_hub import snapshot_download
+    from transformers import AutoConfig
 
-    def words(least: int, most: int) -> str:
-        return " ".join(draw.choices(_WORDS, k=draw.randint(least, most)))
+    from benchmarks import ours
 
-    system = {"role": "system", "content": "Answer with one JSON tool call. " + " ".join(_WORDS * 16)[:1700]}
-    rows = []
-    for _ in range(256):
-        if name == "math-sft":
-            prompt, answer = [{"role": "user", "content": words(30, 90)}], words(50, 190)
-        else:
-            request = words(7, 14)
-            arguments = dict(
-                zip(("first", "second", "third", "fourth"), request.split()[: draw.randint(2, 4)], strict=False)
-            )
-            prompt = [system, {"role": "user", "content": request}]
-            answer = json.dumps({"name": "note_the_words", "arguments": arguments})
-        target = (
-            {"solution": answer} if name == "tools-grpo" else {"completion": [{"role": "assistant", "content": answer}]}
-        )
-        rows.append({"prompt": prompt} | target)
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
-    return path
+    _write_recipe(task, {"max_steps": STEPS}, {"compile": compiled})
+    given, model = ours.inputs(task), task.model
+    if model == MODEL:
+        model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
+    if task.workload == "sampling":  # groups, as in GRPO, and equally many tokens whatever a side draws
+        prompts = given["prompts"][: task.rows // GENERATIONS]
+        given = {"prompts": [prompt for prompt in prompts for _ in range(GENERATIONS)], "stop_ids": []}
+    task.inputs.write_text(json.dumps(given | {"model": model}))
+    if not task.workload.endswith("-sft"):
+        return []
+    return [needed_operations(AutoConfig.from_pretrained(model), update) for update in given["updates"]]
 
 
-def write_recipe(folder: Path, workload: str, *, cuda: bool) -> Path:
-    is_sft = workload.endswith("-sft")
-    training: Json = {"global_batch_size": ROWS_PER_UPDATE, "max_steps": 16, "bf16": cuda, "use_cpu": not cuda}
-    recipe: Json = {
-        "model": _random_qwen() if cuda else MODEL if is_sft else _briefly_tuned(),
-        "dataset": str(rows_file(workload if is_sft else "tools-grpo")),
+def needed_operations(config: Any, sequences: list[tuple[list[int], list[int]]]) -> int:
+    """Forward and backward, for one tree of the whole update. Nothing masked, repeated or recomputed counts."""
+    nodes: dict[tuple[int, int], int] = {}
+    targets, pairs = set(), 0
+    for ids, trained in sequences:
+        path = [-1]
+        for seen, token in enumerate(ids[:-1], 1):
+            if (path[-1], token) not in nodes:
+                pairs += seen
+            path.append(nodes.setdefault((path[-1], token), len(nodes)))
+        targets |= {path[place] for place in trained}
+    hidden, queries = config.hidden_size, config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    widths = 2 * [queries, keys] + 3 * [config.intermediate_size]
+    per_node = sum(4 * hidden * width + 6 * RANK * (hidden + width) for width in widths)
+    per_layer = per_node * len(nodes) + 12 * queries * pairs
+    return int(config.num_hidden_layers * per_layer + 4 * hidden * config.vocab_size * len(targets))
+
+
+def briefly_tuned(*_: object) -> str:
+    """A model that writes a call and stops, so that completions have realistic and unequal lengths."""
+    from benchmarks import ours
+
+    folder = KEPT / hashlib.sha256(_rows_text("tools-sft").encode()).hexdigest()[:16]
+    if not (folder / "merged").exists():
+        task = Task("tools-sft", MODEL, str(folder), "cpu", rows=4, turns=0)
+        _write_recipe(task, {"max_steps": 12, "learning_rate": 2e-3}, {"compile": False})
+        ours.train_and_merge(task.recipe, folder / "merged")
+    return str(folder / "merged")
+
+
+def random_model(task: Task, _: Turns, shape: str, layers: int | None = None) -> None:
+    """Speed does not depend on the weights. The tokenizer is made here too, so nothing is downloaded."""
+    import torch
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+    core = ByteLevelBPETokenizer()
+    texts = [_rows_text(name) for name in ("tools-sft", "math-sft", "long-sft")]
+    special = ["<|pad|>", "<|im_end|>", "<|im_start|>"]
+    core.train_from_iterator(texts, vocab_size=3000, special_tokens=special, show_progress=False)
+    template = (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    )
+    ends = {"pad_token": special[0], "eos_token": special[1]}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, chat_template=template, **ends)
+    tokenizer.save_pretrained(task.model)
+
+    sizes = {name: size for name, size in vars(SHAPES[shape]).items() if name != "rows"}
+    config = Qwen3Config(**sizes | ({"num_hidden_layers": layers} if layers else {}), pad_token_id=0, eos_token_id=1)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    weights = {}
+    for name, weight in model.named_parameters():  # the device draws far quicker, and holds only one at a time
+        drawn = torch.empty_like(weight, device=task.device)
+        weights[name] = (drawn.normal_(std=config.initializer_range) if drawn.dim() > 1 else drawn.fill_(1)).cpu()
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.tie_weights()
+    model.save_pretrained(task.model, max_shard_size="4GB")
+
+
+def _write_recipe(task: Task, training: Facts, runtime: Facts) -> None:
+    is_sft, rows = task.workload.endswith("-sft"), task.recipe.with_name("rows.jsonl")
+    training = training | {"global_batch_size": task.rows, "bf16": task.bf16, "use_cpu": task.device == "cpu"}
+    recipe: Facts = {
+        "model": {"name": MODEL, "allow_download": True} if task.model == MODEL else task.model,
+        "dataset": str(rows),
         "data": {"duplicates": "keep"},
         "output_dir": "run",
-        "lora": {"r": 16, "alpha": 32},
+        "lora": {"r": RANK, "alpha": ALPHA},
         "training": training,
+        "runtime": runtime,
     }
     if not is_sft:
         training |= {"num_generations": GENERATIONS, "max_completion_length": COMPLETION_TOKENS}
         recipe |= {"method": "grpo", "rewards": [f"{__file__}:likeness"]}
-    write_json(folder / "recipe.json", recipe)
-    return folder / "recipe.json"
+    rows.parent.mkdir(parents=True, exist_ok=True)
+    rows.write_text(_rows_text(task.workload if is_sft else "tools-grpo"), encoding="utf-8")
+    task.recipe.write_text(json.dumps(recipe))
 
 
-def _briefly_tuned() -> str:
-    """A model that writes a call and stops, so that completions have realistic and unequal lengths."""
-    import sealrun
-
-    rows = rows_file("tools-sft")
-    folder = cache_folder("benchmarks") / hash_file(rows)[:16]
-    if not (folder / "merged").exists():
-        training = {"global_batch_size": 4, "max_steps": 12, "learning_rate": 2e-3}
-        recipe = {"model": MODEL, "dataset": str(rows), "output_dir": "run", "lora": {"r": 16, "alpha": 32}}
-        write_json(folder / "recipe.json", recipe | {"training": training, "data": {"duplicates": "keep"}})
-        sealrun.train(folder / "recipe.json", allow_environment_change=True)
-        sealrun.export(folder / "run", folder / "merged", merge=True)
-    return str(folder / "merged")
+def rows_source(workload: str) -> str:
+    return "fixed rows" if FIXED_FILES.exists() and workload != "long-sft" else "generated rows"
 
 
-def _random_qwen() -> str:
-    """Qwen3-0.6B's shape, with a tokenizer that is made here. It needs no download."""
-    from tokenizers import ByteLevelBPETokenizer
-    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+def _rows_text(name: str) -> str:
+    """The fixed workload if it lies beside the checkout, and else generated rows of the same shape."""
+    if (fixed := FIXED_FILES / f"{name}.jsonl").exists():
+        return fixed.read_text(encoding="utf-8")
+    draw = random.Random(name)
 
-    folder = cache_folder("benchmarks") / "random-qwen3"
-    if not (folder / "model.safetensors").exists():
-        core = ByteLevelBPETokenizer()
-        texts = [rows_file(name).read_text() for name in ("tools-sft", "math-sft")]
-        core.train_from_iterator(texts, vocab_size=3000, special_tokens=["<|im_start|>", "<|im_end|>"])
-        template = (
-            "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
-            "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-        )
-        ends = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
-        PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, chat_template=template, **ends).save_pretrained(
-            folder
-        )
-        shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151_936}
-        heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-        config = Qwen3Config(**shape, **heads, tie_word_embeddings=True, eos_token_id=1)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
+    def words(least: int, most: int) -> str:
+        return " ".join(draw.choices(_WORDS, k=draw.randint(least, most)))
+
+    def long_row() -> Facts:
+        """A word after a space is one token, and the template and the stop token make it 4,000."""
+        return {"prompt": " " + words(991, 991), "completion": " " + words(3000, 3000)}
+
+    def chat_row() -> Facts:
+        if name == "math-sft":
+            prompt, answer = [{"role": "user", "content": words(30, 90)}], words(50, 190)
+        else:
+            request = words(7, 14)
+            values = request.split()[: draw.randint(2, 4)]
+            arguments = dict(zip(("first", "second", "third", "fourth"), values, strict=False))
+            system = "Answer with one JSON tool call. " + " ".join(_WORDS * 16)[:1700]
+            prompt = [{"role": "system", "content": system}, {"role": "user", "content": request}]
+            answer = json.dumps({"name": "note_the_words", "arguments": arguments})
+        if name == "tools-grpo":
+            return {"prompt": prompt, "solution": answer}
+        return {"prompt": prompt, "completion": [{"role": "assistant", "content": answer}]}
+
+    rows = [long_row() for _ in range(32)] if name == "long-sft" else [chat_row() for _ in range(256)]
+    return "".join(json.dumps(row) + "\n" for row in rows)
