@@ -3,15 +3,18 @@
 import json
 from pathlib import Path
 
+import torch
+
 import sealrun
 from benchmarks.side import Facts, Task, Turns
 from benchmarks.workloads import COMPLETION_TOKENS
+from sealrun.compute.devices import first_path
 from sealrun.compute.generation import generate
 from sealrun.compute.network import Network
+from sealrun.compute.probe import settle
 from sealrun.models.loading import choose_device, load_model
 from sealrun.operations import planning
 from sealrun.plans.inputs import locate, planned_inputs, row_at
-from sealrun.runs.interfaces import say_nothing
 from sealrun.tokens.rendering import plan_renderer
 from sealrun.training.machine import deterministic, keep_freed_memory
 from sealrun.training.stepper import Training
@@ -22,7 +25,7 @@ def updates(task: Task, turns: Turns) -> None:
     keep_freed_memory()
     with deterministic():
         workers = Workers(choose_device(task.device == "cpu"))
-        training = Training(planning.plan(task.recipe), workers, {}, say_nothing)
+        training = Training(planning.plan(task.recipe), workers, None, require_no_fallback)
         for step in turns:
             [line] = training.advance(step).logs["metrics.jsonl"]
             if line.get("no_signal_share"):
@@ -30,13 +33,21 @@ def updates(task: Task, turns: Turns) -> None:
             turns.report(loss=line["loss"], length=line.get("completion_length"))
 
 
+def require_no_fallback(kind: str, message: str, /, **details: object) -> None:
+    if kind.endswith("_path"):
+        raise RuntimeError(message)
+
+
 def decoding(task: Task, turns: Turns) -> None:
     keep_freed_memory()
     given = json.loads(task.inputs.read_text())
-    network = Network(load_model(planning.plan(task.recipe).model, choose_device(task.device == "cpu")), bf16=task.bf16)
-    if task.bf16:
-        for parameter in network.parameters():
-            parameter.data = parameter.data.bfloat16()
+    plan, device = planning.plan(task.recipe), choose_device(task.device == "cpu")
+    model = load_model(plan.model, device, dtype=torch.bfloat16 if task.bf16 else torch.float32)
+    network = Network(model.requires_grad_(False), bf16=task.bf16)
+    # Greedy decoding is that of `sealrun eval`, and sampling that of a GRPO run.
+    path = first_path(device, plan.recipe.runtime.compile if task.temperature else "auto")
+    if faults := settle(network, path, generates=True):
+        raise RuntimeError(f"Sealrun left its tuned path: {faults}")
     for _ in turns:
         made = generate(network, given["prompts"], given["stop_ids"], COMPLETION_TOKENS, temperature=task.temperature)
         turns.report(ids=[completion.ids for completion in made])

@@ -128,8 +128,12 @@ def matrix_rate(task: Task, turns: Turns) -> None:
     def multiply() -> None:
         torch.mm(square, square, out=result)[0, 0].item()  # which waits for the device
 
+    def by_onednn() -> None:
+        torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
+
+    ways = [multiply, by_onednn] if square.is_cpu and torch.backends.mkldnn.is_available() else [multiply]
     for _ in turns:
-        rate = 2 * size**3 / min(timeit.repeat(multiply, number=1, repeat=12))
+        rate = 2 * size**3 / min(min(timeit.repeat(way, number=1, repeat=12)) for way in ways)
         turns.report(rate=rate, device=torch.cuda.get_device_name() if task.bf16 else "CPU")
 
 

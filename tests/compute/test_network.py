@@ -2,13 +2,12 @@ import copy
 
 import pytest
 import torch
-from support.gradients import assert_same, branching, one_row_at_a_time, through, with_adapter
+from support.gradients import assert_same, branching, network_of, one_row_at_a_time, through, tune, with_adapter
 from support.tiny import tiny_model
 
 from sealrun.compute.head import Head
-from sealrun.compute.network import Network
+from sealrun.compute.layers import take_over
 from sealrun.errors import InputError
-from sealrun.models.loading import recompute_activations
 from sealrun.models.lora import add_adapter
 from sealrun.plans.recipe import LoraSettings
 from sealrun.tokens.sequences import Sequence
@@ -18,12 +17,13 @@ TREE_FAMILIES = ["llama", "qwen3", "gemma3_text", "gpt2", "mistral", "granite"]
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("family", TREE_FAMILIES)
-def test_tree_gradients_equal_plain_ones_however_the_passes_are_cut(family, lora):
+@pytest.mark.parametrize("path", ["fused", "blocks"])
+def test_tree_gradients_equal_plain_ones_however_the_passes_are_cut(path, family, lora):
     model = with_adapter(tiny_model(family)) if lora else tiny_model(family)
     expected = one_row_at_a_time(copy.deepcopy(model), branching(), temperature=0.7)
     for limits in ({"max_tokens": 4096}, {"max_tokens": 30}, {"max_examples": 2}):
-        network = Network(copy.deepcopy(model), **limits)
-        assert (network.path, network.reason) == ("tree", None)
+        network = network_of(copy.deepcopy(model), path, **limits)
+        assert (network.path, network.faults) == (path, {})
         assert_same(through(network, branching(), temperature=0.7), expected)
 
 
@@ -31,22 +31,26 @@ def test_tree_gradients_equal_plain_ones_however_the_passes_are_cut(family, lora
 def test_gradient_checkpointing_keeps_the_gradient_of_trunks(lora):
     model = with_adapter(tiny_model()) if lora else tiny_model()
     expected = one_row_at_a_time(copy.deepcopy(model), branching())
-    recompute_activations(model)
-    assert_same(through(Network(model, max_tokens=30).train(), branching()), expected)
+    network, calls = network_of(model, max_tokens=30).train(), []
+    take_over(network.causal_lm, recompute=True)
+    for layer in (network.causal_lm.model.norm, network.causal_lm.model.layers[0].input_layernorm):
+        layer.register_forward_hook(lambda layer, *_: calls.append(layer is network.causal_lm.model.norm))
+    assert_same(through(network, branching()), expected)
+    assert calls.count(False) == 2 * calls.count(True)
 
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_logits_in_chunks_give_the_same_gradient(lora, monkeypatch):
-    monkeypatch.setattr("sealrun.compute.head._LOGITS_PER_CHUNK", 1)
+    tune(monkeypatch, logits_per_chunk=1)
     model = with_adapter(tiny_model()) if lora else tiny_model()
     expected = one_row_at_a_time(copy.deepcopy(model), branching())
-    assert_same(through(Network(model, max_tokens=4096), branching()), expected)
+    assert_same(through(network_of(model, max_tokens=4096), branching()), expected)
 
 
 def test_bf16_stays_near_fp32_and_keeps_fp32_gradients():
     model = with_adapter(tiny_model("qwen3"))
     expected = one_row_at_a_time(copy.deepcopy(model), branching()[:6])
-    found = through(Network(model, bf16=True, max_tokens=30), branching()[:6])
+    found = through(network_of(model, bf16=True, max_tokens=30), branching()[:6])
     assert found[1].dtype == torch.float32
     assert found[0] != pytest.approx(expected[0], rel=1e-6)
     assert_same(found, expected, tolerance=0.05)
@@ -56,25 +60,25 @@ def test_bf16_stays_near_fp32_and_keeps_fp32_gradients():
 def test_a_model_that_a_tree_would_get_wrong_takes_the_plain_path(family):
     model, sequences = tiny_model(family), branching()[:3]
     expected = one_row_at_a_time(copy.deepcopy(model), sequences)
-    network = Network(model)
-    assert network.path == "plain" and network.reason
+    network = network_of(model)
+    assert network.path == "plain" and network.faults
     assert_same(through(network, sequences), expected)
 
 
 def test_the_probe_catches_a_scaling_that_the_configuration_does_not_name():
     model = tiny_model()
     model.register_forward_hook(lambda module, inputs, outputs: setattr(outputs, "logits", outputs.logits * 1.05))
-    assert "probe" in Network(model).reason
+    assert "probe" in network_of(model).faults["blocks"]
 
 
 def test_a_window_that_the_model_ignores_is_not_applied():
-    assert Network(tiny_model(sliding_window=12)).path == "plain"
+    assert network_of(tiny_model(sliding_window=12)).path == "plain"
 
 
 def test_a_prefix_longer_than_a_pass_is_computed_once():
     prefix = list(range(3, 203))
     sequences = [Sequence([*prefix, n, n, n, n], [201, 202, 203]) for n in range(20)]
-    network, computed = Network(tiny_model(), max_tokens=16), []
+    network, computed = network_of(tiny_model(), "blocks", max_tokens=16), []
     network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     through(network, sequences)
     assert len(computed) > 2 and sum(computed) == 200 + 20 * 3
@@ -83,7 +87,7 @@ def test_a_prefix_longer_than_a_pass_is_computed_once():
 def test_the_model_still_works_by_itself():
     model, ids = tiny_model("gemma3_text"), torch.tensor([branching()[0].ids])
     before = model(ids).logits
-    Network(model)
+    network_of(model)
     assert torch.equal(model(ids).logits, before)
 
 
@@ -107,7 +111,7 @@ def test_in_bf16_a_confident_token_keeps_its_gradient():
 def test_the_copies_of_a_long_rows_keys_are_linear_in_its_length(monkeypatch):
     seen, attend = [], torch.nn.functional.scaled_dot_product_attention
     counting = lambda q, k, *rest, **options: seen.append(k.shape[2]) or attend(q, k, *rest, **options)  # noqa: E731
-    network = Network(tiny_model(num_hidden_layers=1, max_position_embeddings=4096))
-    monkeypatch.setattr("sealrun.compute.attention.scaled_dot_product_attention", counting)
+    network = network_of(tiny_model(num_hidden_layers=1, max_position_embeddings=4096), "blocks")
+    monkeypatch.setattr("sealrun.compute.kernels.blocks.scaled_dot_product_attention", counting)
     network.score([Sequence([5] * 20 + [n] * 3000, [3019]) for n in (6, 7)])
     assert 6000 < sum(seen) < 6 * 6000

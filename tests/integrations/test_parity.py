@@ -25,7 +25,7 @@ LORA = {"r": 4, "alpha": 8}
 
 
 def untrained(plan):
-    return Training(plan, Workers(choose_device()), {}, say_nothing)
+    return Training(plan, Workers(choose_device()), None, say_nothing)
 
 
 def peer(kind, config, ours, folder, settings, **arguments):
@@ -36,7 +36,7 @@ def peer(kind, config, ours, folder, settings, **arguments):
     lora = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
     model = transformers.AutoModelForCausalLM.from_pretrained(shared_tiny_model(), dtype=torch.float32)
     trainer = kind(model, args=config, peft_config=lora if ours.plan.recipe.lora else None, **arguments)
-    own = trained(ours.objective.network.model)
+    own = trained(ours.objective.module.model)
     assert trained(trainer.model).keys() == own.keys()
     trainer.model.load_state_dict(own, strict=False)
     return trainer
@@ -60,7 +60,7 @@ def test_twenty_sft_updates_have_the_loss_and_gradient_norm_of_trl(tmp_path, lor
     examples = [
         {"input_ids": ids, "labels": [token if place in targets else -100 for place, token in enumerate(ids)]}
         for row in order
-        for ids, targets in ours.objective.stages[0][row]
+        for ids, targets in ours.objective.rows.stages[0][row]
     ]
     batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     as_given = {"train_sampling_strategy": "sequential", "dataset_kwargs": {"skip_prepare_dataset": True}}
@@ -124,7 +124,7 @@ def grpo_update(folder, lora, **shared):
     def roll_out(asked, trainer):
         return {"prompt_ids": prompts, "completion_ids": [made.ids for made in fixed_completions()], "logprobs": None}
 
-    ours.objective.complete = complete
+    ours.objective.sampler = complete
     outcome = ours.backward(1)
     exec(REWARDS, functions := {})
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
@@ -140,7 +140,7 @@ def grpo_update(folder, lora, **shared):
         callbacks=[gradients := Gradients()],
     )
     trainer.train()
-    return outcome, flat_gradient(ours.objective.network.model), trainer.state.log_history[0], gradients.flat
+    return outcome, flat_gradient(ours.objective.module.model), trainer.state.log_history[0], gradients.flat
 
 
 def assert_same_update(outcome, gradient, line, expected):

@@ -9,7 +9,7 @@ from sealrun.plans.methods.chat import Sft
 from sealrun.plans.methods.table import METHODS, spec_of
 from sealrun.plans.plan import Details, read_plan
 
-EXEMPT = ("plans/methods/", "training/", "integrations/")
+EXEMPT = "plans/methods/"
 
 
 class Twice(Sft):

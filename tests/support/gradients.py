@@ -1,13 +1,21 @@
 """Gradients by a network, and by the model's own forward pass to compare them with."""
 
 import random
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from sealrun.compute import devices
+from sealrun.compute.network import Network
+from sealrun.compute.passes import Group
+from sealrun.compute.probe import settle
 from sealrun.models.lora import add_adapter
 from sealrun.plans.recipe import LoraSettings
 from sealrun.tokens.sequences import Sequence
+from sealrun.training.executor import Work, run_passes
 from support.tiny import VOCABULARY
 
 
@@ -47,12 +55,26 @@ def one_row_at_a_time(model, sequences, temperature=1.0):
     return total, gradient(model)
 
 
-def through(network, sequences, temperature=1.0):
-    def loss(indexes, logprobs):
-        weights = [index + 1.0 for index in indexes for _ in sequences[index].trained]
-        return -(logprobs.new_tensor(weights) * logprobs).sum()
+def network_of(model, path="fused", **options):
+    """On `path`, or on a simpler one with the reasons as its `faults`."""
+    network = Network(model, **options)
+    network.faults = settle(network, path, generates=True)
+    return network
 
-    return network.backward(sequences, loss, temperature), gradient(network.model)
+
+def through(network, sequences, temperature=1.0, trunk=None):
+    def loss(groups, logprobs):
+        weights = [group.facts for group in groups for _ in group.sequences[0].trained]
+        return {"loss": -(network.tensor(weights) * logprobs).sum()}
+
+    groups = [Group([sequence], weight) for weight, sequence in enumerate(sequences, 1)]
+    work = Work(groups, list, partial(network.passes, temperature=temperature, trunk=trunk), loss)
+    return run_passes(work, groups, defaultdict(float))["loss"].item(), gradient(network.model)
+
+
+def tune(monkeypatch, **changes):
+    """Gives the CPU other settings, such as a GPU's."""
+    monkeypatch.setattr(devices, "_CPU", replace(devices._CPU, **changes))
 
 
 def assert_same(found, expected, tolerance=1e-5):

@@ -25,7 +25,7 @@ def test_each_token_of_each_document_and_its_eos_is_a_target_once(tmp_path):
     ids = token_row(documents(9)).tolist()
     for length in (1, 7, 8, len(ids) - 1, len(ids)):
         stream = stream_of(tmp_path / "rows.jsonl", documents(9), length=length)
-        windows = [*stream.windows(range(len(stream))), *stream.tail()]
+        windows = [window.ids for window in stream.windows(stream.with_tail)]
         assert np.concatenate([window[1:] for window in windows]).tolist() == ids[1:]
         assert np.concatenate([window[:-1] for window in windows]).tolist() == ids[:-1]
 
@@ -42,16 +42,16 @@ def test_tokens_are_made_once_and_their_identity_follows_text_and_tokenizer(tmp_
 
 
 def test_damaged_tokens_are_made_again(tmp_path):
-    expected = stream_of(tmp_path / "rows.jsonl", documents(3)).windows([0]).tolist()
+    expected = stream_of(tmp_path / "rows.jsonl", documents(3)).windows([0])
     (file,) = tmp_path.glob("cache/tokens/*/tokens")
     file.write_bytes(file.read_bytes()[::-1])
-    assert stream_of(tmp_path / "rows.jsonl", documents(3)).windows([0]).tolist() == expected
+    assert stream_of(tmp_path / "rows.jsonl", documents(3)).windows([0]) == expected
 
 
 def test_ids_beyond_sixteen_bits_are_kept(tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([f"<{number}>" for number in range(66_000)])
-    assert stream_of(tmp_path / "rows.jsonl", ["<65999>"], tokenizer).tail().tolist() == [[2, 66_258, 2]]
+    assert stream_of(tmp_path / "rows.jsonl", ["<65999>"], tokenizer).windows([0]) == [([2, 66_258, 2], [1, 2])]
 
 
 def test_a_tokenizer_with_no_eos_is_refused(tmp_path):

@@ -4,12 +4,11 @@ import copy
 
 import pytest
 import torch
-from support.gradients import assert_same, branching, one_row_at_a_time, through, with_adapter
+from support.gradients import assert_same, branching, network_of, one_row_at_a_time, through, with_adapter
 from support.recipes import grpo_recipe, write_recipe
 from support.tiny import save_tiny_model, tiny_model
 
 import sealrun
-from sealrun.compute.network import Network
 from sealrun.operations import planning, training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")
@@ -34,7 +33,7 @@ def qwen(tmp_path_factory):
 def test_tree_gradients_equal_plain_ones():
     model = with_adapter(tiny_model("qwen3", **QWEN3_600M)).cuda()
     expected = one_row_at_a_time(copy.deepcopy(model), branching())
-    assert_same(through(Network(model, max_tokens=128), branching()), expected)
+    assert_same(through(network_of(model, max_tokens=128), branching()), expected)
 
 
 @pytest.mark.parametrize("write", [write_recipe, grpo_recipe])

@@ -21,6 +21,8 @@ from sealrun.training.workers import Workers
 
 TOPOLOGIES = ["complete", "one_peer_ring", "one_peer_exponential"]
 METHODS = list(itertools.product(["awc", "atc"], TOPOLOGIES))
+OWN_ARITHMETIC = {"family": "gemma2", "training": {"adam_epsilon": None}}
+"""The default ε magnifies any other rounding than the plain loop's, so it goes with a family on the plain path."""
 ALONE = Workers(torch.device("cpu"))
 ONE_UPDATE = "--set", "runtime.max_invocation_seconds=0.001"
 
@@ -46,9 +48,11 @@ def test_packed_workers_match_separate_models(tmp_path, scheme, topology):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("scheme", "topology"), METHODS)
-def test_one_worker_on_each_rank_matches_separate_models(tmp_path, scheme, topology):
-    recipe = gossip_recipe(tmp_path, scheme=scheme, topology=topology, training={"adam_epsilon": None})
+@pytest.mark.parametrize(
+    ("scheme", "topology", "keys"), [*((*method, OWN_ARITHMETIC) for method in METHODS), (*METHODS[2], {})]
+)
+def test_one_worker_on_each_rank_matches_separate_models(tmp_path, scheme, topology, keys):
+    recipe = gossip_recipe(tmp_path, scheme=scheme, topology=topology, **keys)
     on_ranks(4, "train", recipe)
     assert_matches_separate_models(recipe)
 
@@ -59,9 +63,10 @@ def test_one_worker_on_each_rank_matches_separate_models(tmp_path, scheme, topol
         {"adaptive": {"start_frac": 0.2, "p": 2.0}, "topology": "complete"},
         {"adaptive": {"start_frac": 0.0, "p": 0.5}, "scheme": "atc", "count": 3, "training": {"global_batch_size": 6}},
         {"training": {"max_steps": None, "max_tokens": 8 * 23}},
-        {"training": {"adam_epsilon": None}, "runtime": {"max_examples_per_pass": 2}},
+        OWN_ARITHMETIC | {"runtime": {"max_examples_per_pass": 2}},
+        {"runtime": {"max_examples_per_pass": 2}},
     ],
-    ids=["adaptive", "three workers", "short last update", "in turns"],
+    ids=["adaptive", "three workers", "short last update", "in turns at the default epsilon", "in turns"],
 )
 def test_other_settings_match_separate_models(tmp_path, keys):
     recipe = gossip_recipe(tmp_path, **keys)
@@ -137,7 +142,7 @@ class ThirdOfEight(Workers):
 
 def test_a_rank_exchanges_weights_with_its_peer_only_until_the_mean_is_needed(tmp_path):
     rank = ThirdOfEight()
-    stepper = Training(planning.plan(gossip_recipe(tmp_path, count=8)), rank, {}, say_nothing)
+    stepper = Training(planning.plan(gossip_recipe(tmp_path, count=8)), rank, None, say_nothing)
     lines = [stepper.advance(step).logs["metrics.jsonl"][0] for step in range(1, 5)]
     assert rank.traffic == [([3], [1]), ([4], [0]), ([6], [6]), ([3], [1]), "all"]
     assert ["consensus_distance" in line for line in lines] == [False, False, False, True]
@@ -192,7 +197,7 @@ def test_the_best_checkpoint_gives_the_mean_of_its_own_workers(tmp_path):
 
 def test_ranks_that_cannot_share_the_workers_are_refused(tmp_path):
     with pytest.raises(sealrun.InputError, match="num_models is 4, which 8 processes cannot share"):
-        Training(planning.plan(gossip_recipe(tmp_path)), ThirdOfEight(), {}, say_nothing)
+        Training(planning.plan(gossip_recipe(tmp_path)), ThirdOfEight(), None, say_nothing)
 
 
 def test_workers_that_diverge_end_the_run_on_the_record(tmp_path):

@@ -79,7 +79,8 @@ def test_cut_off_completions_leave_the_loss_and_its_denominator_together(tmp_pat
 
 
 def test_a_run_with_no_signal_says_so_and_makes_no_backward_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.Tensor.backward", lambda *_: pytest.fail("a backward pass was made"))
+    monkeypatch.setattr("sealrun.compute.probe._check_path", lambda *_: None)
+    monkeypatch.setattr("torch.autograd.backward", lambda *_, **__: pytest.fail("a backward pass was made"))
     result = run(grpo_recipe(tmp_path, reward="0.1"))
     assert result["updates_with_signal"] == 0 and result["weights_sha256"] == result["initial_weights_sha256"]
     assert {line["no_signal_share"] for line in training_lines(tmp_path / "run")} == {1}

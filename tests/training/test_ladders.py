@@ -59,7 +59,7 @@ def test_each_groups_rate_is_the_closed_form_at_every_step_and_adam_never_restar
 
 
 def test_every_boundary_keeps_its_checkpoint_and_metrics_and_status_show_the_stages(unbroken):
-    run, status = unbroken[0], run_status(unbroken[0])
+    run, status = unbroken[0], run_status(unbroken[0]).to_json()
     assert status["checkpoints"] == BOUNDARIES
     assert [line["stage"] for line in training_lines(run)] == [f"s{n}" for n in range(10) for _ in range(UPDATES[n])]
     assert [(stage["tier"], stage["done"]) for stage in status["stages"]] == list(

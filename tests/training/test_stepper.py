@@ -226,12 +226,6 @@ def test_parameter_groups_have_rates_of_their_own(tmp_path):
         run(write_recipe(tmp_path, "other", training={"parameter_groups": {"talker": {"learning_rate": 1.0}}}))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
-def test_bf16_without_a_gpu_is_refused(tmp_path):
-    with pytest.raises(sealrun.InputError, match="needs a CUDA device"):
-        run(write_recipe(tmp_path, training={"bf16": True}))
-
-
 def test_a_last_update_that_ruins_the_model_counts_as_divergence(tmp_path):
     recipe = write_recipe(tmp_path, lora=None, training={"max_steps": 1, "learning_rate": 1e12})
     with pytest.raises(sealrun.SealrunError, match="has diverged"):

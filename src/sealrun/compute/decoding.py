@@ -1,79 +1,155 @@
-"""The key and value cache of a batch that is being generated."""
+"""A batch that is being generated: a fixed set of rows, each of which takes one prompt after another."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from sealrun.compute.attention import TreeLayout
-from sealrun.compute.tree import common_length
+from sealrun.compute.devices import repeats_ignored, tuning
+from sealrun.compute.layout import Trunk
+from sealrun.compute.network import Network
+from sealrun.compute.replaying import replayed
+from sealrun.models.transfer import send
 
-_GROWTH = 128
+_LEAST_WIDTH = 64
+DIVERGED = -1
+"""Chosen in place of a token where the logits are not finite."""
 
 
 class Decoding:
-    """The layout of one new token for each row.
+    """The layout of one new token for each row. Nothing in a step waits for the device.
 
-    The prefix of all rows is held once. Each row's own tokens lie right-aligned in a buffer with room to spare, so a
-    step writes one column. The rows that are still going are the first `count`.
+    The prefix of all prompts is held once, and each row's own tokens in a cache with room to spare. A row's first step
+    reads the last token of its prompt.
     """
 
-    def __init__(self, prefilled: TreeLayout, prompts: list[list[int]], max_new_tokens: int) -> None:
-        self.windows, self.count = prefilled.windows, len(prompts)
-        self.shared_length = shared = common_length(min(prompts), max(prompts))
-        self.column = max(map(len, prompts)) - shared
-        self.limit = self.column + max_new_tokens
-        device = prefilled.kept[0][0].device
-        nodes = torch.zeros((self.count, self.column + min(max_new_tokens, _GROWTH)), dtype=torch.long)
-        for row, path in enumerate(prefilled.tree.paths):
-            nodes[row, self.column - len(path) + shared : self.column] = torch.from_numpy(path[shared:])
-        nodes = nodes.to(device)
-        self.positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        """Of each row's next token."""
-        self.shared: dict[int, list[Tensor]] = {}  # [key heads, tokens, head width]
-        self.own: dict[int, list[Tensor]] = {}  # [rows, key heads, tokens, head width]
-        while prefilled.kept:
-            layer, pair = prefilled.kept.popitem()
-            self.shared[layer] = [tensor[0, :, :shared].contiguous() for tensor in pair]
-            self.own[layer] = [tensor[0][:, nodes].transpose(0, 1).contiguous() for tensor in pair]
-        self._masks: dict[int | None, Tensor] = {}
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        (shared_keys, shared_values), rows, heads = self.shared[layer], self.count, key.shape[1]
-        keys, values = (buffer[:rows, :, : self.column + 1] for buffer in self.own[layer])
-        keys[:, :, -1:], values[:, :, -1:] = key, value
-        # The query heads that share a key head are the rows of one product, so no key is repeated.
-        query = (query * scale).reshape(rows, heads, -1, query.shape[-1])
-        to_shared = query.transpose(0, 1).flatten(1, 2) @ shared_keys.mT
-        scores = torch.cat([to_shared.unflatten(1, (rows, query.shape[2])).transpose(0, 1), query @ keys.mT], dim=3)
-        weights = (scores + self._mask(self.windows[layer])).softmax(dim=3).to(values.dtype)
-        of_shared = weights[..., : self.shared_length].transpose(0, 1).flatten(1, 2) @ shared_values
-        output: Tensor = weights[..., self.shared_length :] @ values + of_shared.unflatten(1, (rows, -1)).transpose(
-            0, 1
+    def __init__(self, network: Network, trunk: Trunk, shared: list[int], rows: int, most: int) -> None:
+        """`trunk` holds `shared`. No row will reach more than `most` positions."""
+        self.network, self.shared_length, self.widest = network, len(shared), most - len(shared)
+        self.replays = tuning(network.device).replays_steps
+        self.compiles = self.replays and network.path == "compiled"
+        # The compiler would treat a length of 0 or 1 as a case of its own, so it gets two slots that nothing sees.
+        slots = network.tensor(np.pad(trunk.slots(shared), (0, 2 * self.compiles)))
+        self.shared = [[whole[slots].transpose(0, 1).contiguous() for whole in pair] for pair in trunk.layers]
+        self.rows = max(rows, 2) if self.compiles else rows
+        self.own = [  # [rows, key heads, width, head width]
+            [part.new_zeros(self.rows, len(part), 0, part.shape[2]) for part in pair] for pair in self.shared
+        ]
+        self.tokens, self.positions, self.last = (
+            network.tensor([n] * self.rows) for n in (0, len(shared), len(shared))
         )
-        return output.reshape(rows, 1, -1, output.shape[-1])
+        """Of each row: the token to read, its position, and the position at which the row stands still."""
+        self.draws = torch.zeros((self.rows, 1), dtype=torch.float64, device=network.device)
+        self.width = 0
+        self._step: Callable[[], Tensor] | None = None
 
-    def advance(self) -> None:
-        self.column += 1
-        self.positions += 1
-        self._masks.clear()
-        if self.column == self.own[0][0].shape[2] < self.limit:
-            room = min(self.column, self.limit - self.column)
-            for layer, pair in self.own.items():
-                self.own[layer] = [torch.nn.functional.pad(buffer[: self.count], (0, 0, 0, room)) for buffer in pair]
+    def admit(self, trunk: Trunk, rows: list[int], prompts: list[list[int]], rooms: list[int]) -> None:
+        """`trunk` holds the prompts, but for their last tokens."""
+        tensor, own = self.network.tensor, [trunk.slots(prompt[:-1])[self.shared_length :] for prompt in prompts]
+        width = max(map(len, own))
+        self.reach(self.shared_length + width + 1)
+        places, slots = tensor(rows), tensor([np.pad(slots, (0, width - len(slots))) for slots in own])
+        with repeats_ignored():
+            for pair, caches in zip(trunk.layers, self.own, strict=True):
+                for whole, cache in zip(pair, caches, strict=True):
+                    cache[places, :, :width] = whole[slots].transpose(1, 2)
+            self.tokens[places] = tensor([prompt[-1] for prompt in prompts])
+            self.positions[places] = tensor([len(prompt) - 1 for prompt in prompts])
+            self.last[places] = tensor([len(prompt) + room - 2 for prompt, room in zip(prompts, rooms, strict=True)])
+
+    def reach(self, length: int) -> None:
+        """Makes room for rows of `length` positions. The cache doubles, so a graph is captured only a few times."""
+        needed, room = min(length - self.shared_length, self.widest), self.own[0][0].shape[2]
+        if needed > room:
+            added = min(needed + max(needed, _LEAST_WIDTH), max(self.widest, 2)) - room
+            for pair in self.own:
+                pair[:] = [pad(cache[: self.rows], (0, 0, 0, added)) for cache in pair]
+            room, self._step = room + added, None
+        self.width = room if self.replays else needed
 
     def remove(self, row: int) -> None:
-        """The last row takes its place."""
-        self.count -= 1
-        if row != self.count:
-            for tensor in (self.positions, *(buffer for pair in self.own.values() for buffer in pair)):
-                tensor[row] = tensor[self.count]
+        """The last row takes its place. Only for steps that are not replayed."""
+        self.rows -= 1
+        caches = (cache[:, :, : self.width] for pair in self.own for cache in pair)
+        for tensor in (self.tokens, self.positions, self.last, *caches) if row != self.rows else ():
+            tensor[row] = tensor[self.rows]
 
-    def _mask(self, window: int | None) -> Tensor:
-        if window not in self._masks:
-            now = self.positions[: self.count, None]
-            shared = torch.arange(self.shared_length, device=now.device).expand(self.count, -1)
-            own = now + torch.arange(-self.column, 1, device=now.device)
-            hidden = torch.cat([shared < 0, own < self.shared_length], dim=1)
-            if window:
-                hidden |= now - torch.cat([shared, own], dim=1) >= window
-            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
-        return self._masks[window]
+    def run(self, draws: np.ndarray, temperature: float) -> Tensor:
+        """Takes [steps, rows] numbers from 0 to 1, and gives as many tokens. A row that has ended gives any."""
+
+        def step() -> Tensor:
+            return choose(self.logits(), self.draws[: self.rows], temperature)
+
+        chosen = []
+        for drawn in send(draws, self.network.device):
+            self.draws[: self.rows, 0] = drawn
+            self._step = self._step or (replayed(step) if self.replays else step)
+            chosen.append(self._step().clone())
+            torch.clamp(chosen[-1], min=0, out=self.tokens[: self.rows])
+            torch.minimum(self.positions + 1, self.last, out=self.positions)
+        return torch.stack(chosen)
+
+    def logits(self) -> Tensor:
+        """Of each row's next token. Until the rows move on, another call gives the same."""
+        now, device = self.positions[: self.rows, None], self.positions.device
+        shared, own = (torch.arange(count, device=device) for count in (self.shared[0][0].shape[1], self.width))
+        shared = shared.masked_fill(shared >= self.shared_length, self.shared_length + self.widest)
+        ages = now - torch.cat([shared, own + self.shared_length])
+        self._hidden = {
+            window: pad((ages < 1) | (ages >= (window or 2**30)), (0, 1))[:, None, None]
+            for window in set(self.network.windows)
+        }
+        self._column = torch.arange(self.rows, device=device), slice(None), now[:, 0] - self.shared_length
+        hidden = self.network.hidden(self.tokens[: self.rows, None].clone(), now.clone(), self)
+        return self.network.head.logits(hidden[:, 0])
+
+    def view(self, layer: int) -> "_View":
+        window, own = self.network.windows[layer], self.own[layer]
+        own = own if self.replays else [cache[: self.rows, :, : self.width] for cache in own]
+        return _View(window, self._hidden[window], self.shared[layer], own)
+
+    def keep(self, layer: int, key: Tensor, value: Tensor) -> None:
+        with repeats_ignored():
+            self.own[layer][0][self._column], self.own[layer][1][self._column] = key[:, :, 0], value[:, :, 0]
+
+
+@dataclass
+class _View:
+    window: int | None
+    hidden: Tensor
+    """[rows, 1, 1, keys]: the shared keys, the row's own, and the new one."""
+    shared: list[Tensor]
+    own: list[Tensor]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        self.made, rows = (key, value), query.shape[0]
+        # The query heads that share a key head are the rows of one product, so no key is repeated.
+        query = (query * scale).reshape(rows, key.shape[1], -1, query.shape[-1])
+        to_shared = _with_shared(query, self.shared[0].mT)
+        scores = torch.cat([to_shared, query @ self.own[0].mT, (query * key).sum(3, True, dtype=key.dtype)], dim=3)
+        weights = scores.masked_fill_(self.hidden, -torch.inf).softmax(3, dtype=torch.float32).to(value.dtype)
+        of_shared, of_own, of_new = weights.split([to_shared.shape[3], self.own[1].shape[2], 1], dim=3)
+        output: Tensor = (of_own @ self.own[1] + _with_shared(of_shared, self.shared[1])).addcmul_(of_new, value)
+        return output.reshape(rows, 1, -1, output.shape[-1])
+
+    def varying(self) -> list[tuple[Tensor, int]]:
+        own = [(tensor, axis) for tensor in self.own for axis in (0, 2)]
+        return [(self.hidden, 0), (self.hidden, 3), *((tensor, 1) for tensor in self.shared), *own]
+
+
+def _with_shared(by_row: Tensor, shared: Tensor) -> Tensor:
+    """[rows, key heads, group, a] @ [key heads, a, b], as one product for each key head."""
+    product = by_row.transpose(0, 1).flatten(1, 2) @ shared
+    return product.view(shared.shape[0], by_row.shape[0], by_row.shape[2], shared.shape[2]).transpose(0, 1)
+
+
+def choose(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
+    """[rows, vocabulary] and [rows, 1] give [rows]. Greedy at temperature 0."""
+    best, chosen = logits.max(dim=1, keepdim=True)
+    if temperature:
+        cumulative = (logits - best).div_(temperature).exp_().cumsum(dim=1, dtype=torch.float64)
+        chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+    return torch.where(best.isfinite(), chosen, DIVERGED)[:, 0]

@@ -1,24 +1,27 @@
 """The one generator, for GRPO, evaluation and `sealrun generate`."""
 
 import random
+from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sealrun.compute.attention import TreeLayout
-from sealrun.compute.decoding import Decoding
+from sealrun.compute.decoding import DIVERGED, Decoding, choose
+from sealrun.compute.devices import tuning
+from sealrun.compute.layout import Trunk
 from sealrun.compute.network import Network
-from sealrun.compute.prepacking import prepacked
+from sealrun.compute.prepacking import prepacked, rounded
 from sealrun.compute.tree import Tree, common_length
 from sealrun.models.loading import context_length
 from sealrun.runs.interfaces import Diverged
 
-_ROWS_PER_BATCH, _STEPS_WORTH_PACKING = 64, 24
-_PREFILLED_PASSES, _CACHED_PASSES = 16, 64
+_STEPS_WORTH_PACKING = 24
+_PREFILLED_PASSES, _CACHED_PASSES, _LARGEST_PASS = 16, 64, 2048
 """A batch's limits on tokens, in training passes: with no gradients, a token takes far less memory."""
 
 
@@ -40,9 +43,19 @@ class _Request:
 
     def take(self, token: int) -> bool:
         """Whether it goes on after `token`."""
+        if token == DIVERGED:
+            raise Diverged("The model's logits are not finite, so it has diverged. Train it with a lower rate.")
         self.completion.ids.append(token)
         self.completion.finished = token in self.stop_ids
         return not self.completion.finished and len(self.completion.ids) < self.room
+
+
+def prefill(network: Network, prompts: list[list[int]]) -> Trunk | None:
+    """The prompts with their graph, to sample from and then to train on. None if they must be computed twice."""
+    prefixes = [prompt[:-1] for prompt in prompts]
+    if network.path == "plain" or network.has_dropout or not 0 < len(Tree(prefixes)) <= network.max_tokens:
+        return None
+    return network.extend(None, prefixes)
 
 
 @torch.no_grad()
@@ -54,6 +67,7 @@ def generate(
     *,
     temperature: float = 0.0,
     seeds: list[int] | None = None,
+    trunk: Trunk | None = None,
 ) -> list[Completion]:
     """Greedy at temperature 0. A row's random draws follow from its seed, whatever else is in the batch."""
     context = context_length(network.causal_lm.config)
@@ -62,73 +76,101 @@ def generate(
         room = min(max_new_tokens, context - len(prompt)) if context else max_new_tokens
         requests.append(_Request(prompt, room, stop_ids, random.Random(seed)))
     waiting = sorted((request for request in requests if request.room > 0), key=lambda request: request.prompt)
-    was_training = network.training
-    try:
-        network.eval()
-        with network.autocast():
-            if network.path == "tree":
-                with prepacked(network) if max_new_tokens >= _STEPS_WORTH_PACKING else nullcontext():
-                    for batch in _batches(waiting, network.max_tokens):
-                        _decode(network, batch, temperature)
-            else:
-                for request in waiting:
-                    _decode_plainly(network, request, temperature)
-    finally:
-        network.train(was_training)
+    with generating(network, packs=max_new_tokens >= _STEPS_WORTH_PACKING):
+        if network.path == "plain":
+            for request in waiting:
+                _decode_plainly(network, request, temperature)
+        else:
+            most_rows, pass_tokens = tuning(network.device).decoded_rows, min(network.max_tokens, _LARGEST_PASS)
+            for batch in _batches(waiting, most_rows, _CACHED_PASSES * pass_tokens):
+                _decode(network, deque(batch), most_rows, _PREFILLED_PASSES * pass_tokens, temperature, trunk)
     return [request.completion for request in requests]
 
 
-def _batches(requests: list[_Request], pass_tokens: int) -> Iterator[list[_Request]]:
-    """As few as fit, and of like size: a step costs nearly the same for one row as for many."""
-    rows = -(-len(requests) // -(-len(requests) // _ROWS_PER_BATCH)) if requests else 0
+def generating(network: Network, *, packs: bool = False) -> ExitStack:
+    with ExitStack() as stack:
+        stack.callback(network.train, network.training)
+        stack.enter_context(network.eval().autocast())
+        if network.bf16:
+            stack.enter_context(rounded(network))
+        elif packs and network.path != "plain":
+            stack.enter_context(prepacked(network))
+        return stack.pop_all()
+
+
+def _batches(requests: list[_Request], most_rows: int, most_cached: int) -> Iterator[list[_Request]]:
+    """The requests that take turns in one cache, which holds the prefix of them all only once."""
     batch: list[_Request] = []
-    prefilled = 0
+    longest = 0
     for request in requests:
+        length = len(request.prompt) + request.room
         if batch:
-            prefilled += len(request.prompt) - common_length(batch[-1].prompt, request.prompt)
-            longest = max(len(member.prompt) + member.room for member in [*batch, request])
-            cached = (len(batch) + 1) * (longest - common_length(batch[0].prompt, request.prompt))
-            if (
-                len(batch) == rows
-                or prefilled > _PREFILLED_PASSES * pass_tokens
-                or cached > _CACHED_PASSES * pass_tokens
-            ):
+            before, shared = (common_length(batch[0].prompt, other.prompt) for other in (batch[-1], request))
+            loses_its_prefix = len(batch) >= most_rows and before - shared > longest / 2
+            if loses_its_prefix or min(len(batch) + 1, most_rows) * (max(longest, length) - shared) > most_cached:
                 yield batch
-                batch, prefilled = [], 0
+                batch, longest = [], 0
         batch.append(request)
+        longest = max(longest, length)
     if batch:
         yield batch
 
 
-@torch.inference_mode()
-def _decode(network: Network, going: list[_Request], temperature: float) -> None:
-    prompts = [request.prompt for request in going]
-    prefill = TreeLayout(Tree(prompts), network.windows, {}, 0, keep=True)
-    hidden = network.tree_hidden(prefill)[network.tensor([int(path[-1]) for path in prefill.tree.paths])]
-    cache = Decoding(prefill, prompts, max(request.room for request in going))
-    while True:
-        tokens = _choose(network.head.logits(hidden), going, temperature)
-        for row in reversed(range(len(going))):
-            if not going[row].take(tokens[row]):
-                cache.remove(row)
-                going[row] = going[-1]
-                going.pop()
-        if not going:
-            return
-        last = network.tensor([request.completion.ids[-1] for request in going])
-        hidden = network.hidden(last[:, None], cache.positions[: len(going), None], cache)[:, 0]
-        cache.advance()
+def _decode(
+    network: Network,
+    waiting: deque[_Request],
+    most_rows: int,
+    most_prefilled: int,
+    temperature: float,
+    trunk: Trunk | None,
+) -> None:
+    shared = waiting[0].prompt[: common_length(waiting[0].prompt[:-1], waiting[-1].prompt[:-1])]
+    shared = shared[: min(len(request.prompt) for request in waiting) - 1]
+    steps, most = tuning(network.device).steps_per_look, max(len(each.prompt) + each.room for each in waiting)
+    trunk = network.extend(trunk, [shared])
+    cache = Decoding(network, trunk, shared, min(len(waiting), most_rows), most)
+    going: list[_Request | None] = [None] * cache.rows
+    while waiting or any(going):
+        free = [row for row, request in enumerate(going) if request is None]
+        # Reading prompts costs as much as a step at least, so it waits until some rows are free.
+        while waiting and len(free) >= min(len(waiting), len(going) / 8):
+            admitted = _next_prompts(waiting, len(free), most_prefilled)
+            rows, free, prompts = free[: len(admitted)], free[len(admitted) :], [each.prompt for each in admitted]
+            prefilled = network.extend(trunk, [prompt[:-1] for prompt in prompts])
+            cache.admit(prefilled, rows, prompts, [each.room for each in admitted])
+            del prefilled
+            for row, request in zip(rows, admitted, strict=True):
+                going[row] = request
+        for row in [] if waiting or cache.replays else reversed(free):
+            cache.remove(row)
+            going[row] = going[-1]
+            going.pop()
+        cache.reach(max(len(each.prompt) + len(each.completion.ids) for each in going if each) + steps - 1)
+        draws = np.array([[each.draws.random() if each else 0.0 for each in going] for _ in range(steps)])
+        for row, tokens in enumerate(cache.run(draws, temperature).T.tolist()):
+            if (active := going[row]) and not all(map(active.take, tokens)):
+                going[row] = None
+
+
+def _next_prompts(waiting: deque[_Request], most_rows: int, most_tokens: int) -> list[_Request]:
+    taken, tokens = [waiting.popleft()], 0
+    while waiting and len(taken) < most_rows:
+        tokens += len(waiting[0].prompt) - common_length(taken[-1].prompt, waiting[0].prompt)
+        if tokens > most_tokens:
+            break
+        taken.append(waiting.popleft())
+    return taken
 
 
 def _decode_plainly(network: Network, request: _Request, temperature: float) -> None:
     """The model's own loop and cache, made to follow our choice of each token."""
 
     def force(ids: Tensor, logits: Tensor) -> Tensor:
-        [token] = _choose(logits.float(), [request], temperature)
-        request.take(token)
-        return torch.full_like(logits, -torch.inf).index_fill_(1, network.tensor([token]), 0.0)
+        token = choose(logits.float(), logits.new_tensor([[request.draws.random()]], dtype=torch.float64), temperature)
+        request.take(int(token))
+        return torch.full_like(logits, -torch.inf).index_fill_(1, token, 0.0)
 
-    model, prompt = network.causal_lm, network.tensor(request.prompt)[None]
+    model, prompt = network.causal_lm, network.tensor([request.prompt])
     own_settings = model.generation_config  # its repetition penalty and the like would change the policy
     model.generation_config = GenerationConfig(eos_token_id=list(request.stop_ids) or None, pad_token_id=0)
     try:
@@ -136,14 +178,3 @@ def _decode_plainly(network: Network, request: _Request, temperature: float) -> 
         model.generate(prompt, attention_mask=mask, max_new_tokens=request.room, logits_processor=[force])
     finally:
         model.generation_config = own_settings
-
-
-def _choose(logits: Tensor, requests: list[_Request], temperature: float) -> list[int]:
-    best = logits.max(dim=1, keepdim=True)
-    if not best.values.isfinite().all():
-        raise Diverged("The model's logits are not finite, so it has diverged. Train it with a lower rate.")
-    if not temperature:
-        return best.indices[:, 0].tolist()
-    cumulative = (logits - best.values).div_(temperature).exp_().cumsum(dim=1, dtype=torch.float64)
-    draws = cumulative.new_tensor([[request.draws.random()] for request in requests])
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0].tolist()

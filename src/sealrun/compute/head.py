@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_LOGITS_PER_CHUNK = 2**24
+from sealrun.compute.compiling import compiled, vary
+from sealrun.compute.devices import tuning
+from sealrun.compute.linear import is_plain_linear, linear
 
 
 class Head:
@@ -25,13 +27,17 @@ class Head:
             return logits.mul(self.scale / self.cap).tanh().mul(self.cap / temperature)
         return logits if self.scale == temperature else logits * (self.scale / temperature)
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0, compiles: bool = False) -> Tensor:
         """[tokens, width] and [tokens] give [tokens]. Where the layer's weight has a leading axis, so have they."""
-        size = max(_LOGITS_PER_CHUNK // self.layer.weight.shape[:-1].numel(), 128)
+        size = max(tuning(hidden.device).logits_per_chunk // self.layer.weight.shape[:-1].numel(), 128)
         chunks = list(zip(hidden.split(size, -2), targets.split(size, -1), strict=True))
-        is_plain = type(self.layer) is nn.Linear and not self.cap
-        if is_plain and hidden.requires_grad and not self.layer.weight.requires_grad:
-            return torch.cat([_frozen_head(*chunk, self, temperature) for chunk in chunks])
+        if (
+            is_plain_linear(self.layer)
+            and not self.cap
+            and hidden.requires_grad
+            and not self.layer.weight.requires_grad
+        ):
+            return torch.cat([_frozen_head(*chunk, self.layer, self.scale / temperature, compiles) for chunk in chunks])
         *early, last = chunks
         # The backward pass starts with the last chunk, so keeping that one's logits adds nothing to the peak.
         parts = [checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in early]
@@ -45,24 +51,36 @@ def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     return -nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view_as(targets)
 
 
+def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities, and the gradient of their negatives by the logits."""
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    chosen = logprobs.gather(1, targets)
+    # The difference is taken before the product: in bf16, that would round a confident token's gradient away.
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    return chosen, torch.where(is_target, chosen.expm1(), logprobs.exp_()).to(logits.dtype)
+
+
 class _FrozenHead(torch.autograd.Function):
     """With frozen weights, a token's gradient is one hidden-sized vector, found while its logits are at hand."""
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, targets: Tensor, head: Head, temperature: float) -> Tensor:
-        logits, weight = head.logits(hidden, temperature), head.layer.weight
-        logits -= logits.amax(dim=1, keepdim=True)
-        chosen = logits.gather(1, targets[:, None])
-        total = logits.exp_().sum(dim=1, keepdim=True)
-        # The difference is taken before the product: in bf16, that would round a confident token's gradient away.
-        logits.scatter_(1, targets[:, None], chosen.exp() - total)
-        slope = (logits @ weight) * (-head.scale / temperature / total)
-        context.save_for_backward(slope)
-        return (chosen - total.log()).squeeze(1)
+    def forward(context: Any, hidden: Tensor, targets: Tensor, layer: Any, scale: float, compiles: bool) -> Tensor:
+        bias = None if layer.bias is None else layer.bias * scale
+        logits, targets, softmax = (
+            linear(hidden * scale, layer.weight, bias).detach(),
+            targets[:, None].clone(),
+            _softmax,
+        )
+        if compiles and len(targets) > 1:
+            vary([(logits, 0), (targets, 0)])
+            softmax = compiled(_softmax)
+        chosen, slopes = softmax(logits, targets)
+        context.save_for_backward(linear(slopes, layer.weight.T).float() * -scale)
+        return chosen.squeeze(1)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0][:, None] * context.saved_tensors[0], None, None, None
+        return gradients[0][:, None] * context.saved_tensors[0], None, None, None, None
 
 
 _frozen_head: Callable[..., Tensor] = _FrozenHead.apply

@@ -1,53 +1,50 @@
-"""Log-probabilities and gradients of token sequences under a causal LM, on prefix trees where those are right."""
+"""Log-probabilities of token sequences under a causal LM, pass by pass, on prefix trees where those are right."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import groupby
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sealrun.compute.attention import IMPLEMENTATION, KeysAndValues, Layout, TreeLayout, Unsupported, layer_windows
-from sealrun.compute.head import Head
-from sealrun.compute.passes import Pass, Trunk, cut_passes, cut_with_trunks
-from sealrun.compute.tree import Tree
-from sealrun.models.lora import fuse_adapters
+from sealrun.compute.attention import Layout
+from sealrun.compute.devices import tuning
+from sealrun.compute.head import Head, target_logprobs
+from sealrun.compute.kernels.base import Kernel
+from sealrun.compute.kernels.blocks import Blocks
+from sealrun.compute.layout import TreeLayout, Trunk
+from sealrun.compute.passes import Cutter, Fork, Group, Pass
+from sealrun.models.transfer import send
 from sealrun.tokens.sequences import Sequence
 
-Loss = Callable[[Pass, Tensor], Tensor]
-"""Takes the indexes of some sequences and the log-probabilities of their targets in a row, and gives their loss."""
+PATHS = ("compiled", "fused", "blocks", "plain")
+"""Each is simpler than the one before. All but the last work on trees."""
+SAFE_TOKENS = 2048
+"""The size of a pass on a GPU whose memory was not consulted."""
+IDLE = Sequence([0, 0], [1])
 
 
 class Network(nn.Module):
-    """`model` is a transformers model or a PeftModel, and stays usable as one."""
+    """`model` is a transformers model or a PeftModel, and stays usable as one. `probe.settle` picks the path."""
 
     def __init__(
-        self,
-        model: Any,
-        *,
-        path: str | None = None,
-        bf16: bool = False,
-        max_tokens: int | None = None,
-        max_examples: int | None = None,
+        self, model: Any, *, bf16: bool = False, max_tokens: int | None = None, max_examples: int | None = None
     ) -> None:
         super().__init__()
-        self.model, self._max_tokens, self.max_examples = model, max_tokens, max_examples
+        self.model, self.bf16, self.max_examples = model, bf16, max_examples
+        self.max_tokens = max_tokens or tuning(self.device).pass_tokens or SAFE_TOKENS
         self.head = Head(self.causal_lm)
+        self.path = "plain"
         self.windows: list[int | None] = []
+        self.key_shapes: list[tuple[torch.Size, ...]] = []
+        """Of one token's keys and values in each layer. The compiled path needs them."""
+        self.has_dropout = True
         self.lockstep: Callable[[int], int] | None = None
         """With sharded weights: takes this worker's count of passes, and gives the count that all must make."""
-        self.reason: str | None = None
-        """Why the probe chose the plain path."""
-        self.bf16 = False
         self.eval()
-        if path is None:
-            self.reason = self._probe()
-        elif path == "tree":
-            self._use_trees()
-        self.path = path or ("plain" if self.reason else "tree")
-        self.bf16 = bf16
-        fuse_adapters(model)
 
     @property
     def causal_lm(self) -> Any:
@@ -58,9 +55,8 @@ class Network(nn.Module):
         return next(self.parameters()).device
 
     @property
-    def max_tokens(self) -> int:
-        # A CPU's matrix products are at full speed long before a GPU's, and past that only the memory grows.
-        return self._max_tokens or (1024 if self.device.type == "cpu" else 2048)
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float32
 
     def rows_per_pass(self, length: int) -> int:
         """How many rows go in a plain batch that is `length` tokens wide."""
@@ -68,44 +64,71 @@ class Network(nn.Module):
         return min(fitting, self.max_examples or fitting)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        return torch.autocast("cpu" if self.device.type == "cpu" else "cuda", torch.bfloat16, enabled=self.bf16)
 
-    def backward(self, sequences: list[Sequence], loss: Loss, temperature: float = 1.0) -> float:
-        """Adds the gradient of the summed `loss` to the parameters' gradients, and returns that sum."""
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for indexes, logprobs in self._passes(sequences, temperature):
-            share = loss(indexes, logprobs) if indexes else logprobs.sum() * 0
-            share.backward()
-            total += share.detach()
-        return total.item()
+    def passes(
+        self, groups: list[Group], temperature: float = 1.0, trunk: Trunk | None = None
+    ) -> Iterator[tuple[list[Group], Tensor]]:
+        """The groups of each pass, and the log-probabilities of their targets in a row.
+
+        A pass must have had its backward before the next one is asked for. With sharded weights, some have no groups.
+        `trunk` holds prefixes that were computed before, and is used up.
+        """
+
+        def walk(branches: list[Pass | Fork], trunk: Trunk | None) -> Iterator[tuple[list[Group], Tensor]]:
+            for branch in branches:
+                if isinstance(branch, Fork):
+                    yield from walk(branch.branches, self.extend(trunk, [branch.ids]))
+                else:
+                    held = [groups[index] for index in branch]
+                    yield held, self([row for group in held for row in group.sequences] or [IDLE], temperature, trunk)
+            if trunk:
+                trunk.backward()
+
+        cutter = Cutter(groups, self.max_tokens, self.max_examples, trunk, shares=self.path != "plain")
+        if not (trunk or self.lockstep or self.path == "plain"):
+            return walk(cutter.forks(), None)
+        passes = cutter.passes()
+        idle = self.lockstep(len(passes)) - len(passes) if self.lockstep else 0
+        return walk([*passes, *([] for _ in range(idle))], trunk)
 
     @torch.no_grad()
     def score(self, sequences: list[Sequence], temperature: float = 1.0) -> list[Tensor]:
         """The log-probabilities of each sequence's targets."""
         scores: dict[int, Tensor] = {}
-        for indexes, logprobs in self._passes(sequences, temperature):
-            if indexes:
-                scores.update(zip(indexes, logprobs.split([len(sequences[i].trained) for i in indexes]), strict=True))
+        for held, logprobs in self.passes([Group([row], place) for place, row in enumerate(sequences)], temperature):
+            parts = logprobs.split([len(group.sequences[0].trained) for group in held]) if held else ()
+            scores.update(zip((group.facts for group in held), parts, strict=True))
         return [scores[index] for index in range(len(sequences))]
 
     def losses(self, sequences: list[Sequence]) -> list[float]:
         return [-logprobs.double().sum().item() for logprobs in self.score(sequences)]
 
-    def forward(
-        self, sequences: list[Sequence], temperature: float = 1.0, trunk: KeysAndValues | None = None, offset: int = 0
-    ) -> Tensor:
-        """One pass. `trunk` stands for the first `offset` tokens of every sequence."""
+    def forward(self, sequences: list[Sequence], temperature: float = 1.0, trunk: Trunk | None = None) -> Tensor:
+        """One pass."""
         with self.autocast():
             if self.path == "plain":
-                return torch.cat([self._plain(sequence, temperature) for sequence in sequences])
+                alike = groupby(sequences, lambda sequence: len(sequence.ids))
+                return torch.cat([self._plain(list(rows), temperature) for _, rows in alike])
             # A last token is only predicted, so it needs no node.
-            tree = Tree([ids[offset:-1] for ids, _ in sequences])
-            hidden = self.tree_hidden(TreeLayout(tree, self.windows, trunk or {}, offset))
-            nodes, targets = [], []
-            for (ids, trained), path in zip(sequences, tree.paths, strict=True):
-                nodes += path[np.array(trained, dtype=np.int64) - 1 - offset].tolist()
-                targets += [ids[place] for place in trained]
-            return self.head.logprobs(hidden.index_select(0, self.tensor(nodes)), self.tensor(targets), temperature)
+            layout = self._layout([ids[:-1] for ids, _ in sequences], [row.untrained for row in sequences], trunk)
+            rows = zip(sequences, layout.slots, strict=True)
+            nodes = np.concatenate([slots[np.array(row.trained, np.int64) - 1] for row, slots in rows])
+            pairs = (nodes - len(layout.trunk.positions)) << 32 | _targets(sequences)
+            distinct, places = np.unique(pairs, return_inverse=True)
+            hidden = self._tree_hidden(layout).index_select(0, self.tensor(distinct >> 32))
+            logprobs = self.head.logprobs(hidden, self.tensor(distinct & 0xFFFFFFFF), temperature, layout.compiles)
+            return logprobs.index_select(0, self.tensor(places))
+
+    def extend(self, trunk: Trunk | None, prefixes: list[list[int]]) -> Trunk:
+        """A trunk that holds `prefixes`. Only what `trunk` lacks is computed."""
+        layout = self._layout(prefixes, [len(ids) for ids in prefixes], trunk)
+        if trunk and not layout.count:
+            return trunk
+        layout.kept = {}
+        with self.autocast():
+            self._tree_hidden(layout)
+        return layout.as_trunk()
 
     def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The last hidden states, [batch, tokens, width]."""
@@ -116,82 +139,29 @@ class Network(nn.Module):
         hidden: Tensor = outputs.last_hidden_state
         return hidden
 
-    def tree_hidden(self, layout: TreeLayout) -> Tensor:
-        positions = self.tensor(layout.tree.depths) + layout.offset
-        return self.hidden(self.tensor(layout.tree.tokens)[None], positions[None], layout)[0]
+    def tensor(self, values: Any) -> Tensor:
+        return send(np.asarray(values, np.int64), self.device)
 
-    def tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+    def _layout(self, sequences: list[list[int]], needed: list[int], trunk: Trunk | None) -> TreeLayout:
+        kernel: type[Kernel] = Blocks if self.path == "blocks" else resolve_name(tuning(self.device).kernel)
+        compiles = self.path == "compiled" and torch.is_grad_enabled()
+        if compiles and not trunk:  # one that nothing sees, so that passes with and without share their code
+            blank: Any = {"device": self.device, "dtype": self.dtype, "requires_grad": True}
+            layers: Any = [[torch.zeros(kernel.multiple, *shape, **blank) for shape in two] for two in self.key_shapes]
+            trunk = Trunk(layers, np.zeros(kernel.multiple, np.int64))
+        return TreeLayout(sequences, needed, trunk or Trunk(), kernel, self.windows, self.device, compiles=compiles)
 
-    def _plain(self, sequence: Sequence, temperature: float) -> Tensor:
-        ids, trained = self.tensor(sequence.ids), self.tensor(sequence.trained)
-        logits = self.model(input_ids=ids[None], use_cache=False).logits[0].index_select(0, trained - 1)
-        return -nn.functional.cross_entropy(logits.float() / temperature, ids[trained], reduction="none")
+    def _tree_hidden(self, layout: TreeLayout) -> Tensor:
+        return self.hidden(self.tensor(layout.tokens[None]), self.tensor(layout.positions[None]), layout).squeeze(0)
 
-    def _passes(self, sequences: list[Sequence], temperature: float) -> Iterator[tuple[Pass, Tensor]]:
-        """A pass must have had its backward before the next one is asked for."""
-
-        def walk(branches: list[Pass | Trunk], trunk: KeysAndValues, offset: int) -> Iterator[tuple[Pass, Tensor]]:
-            for branch in branches:
-                if not isinstance(branch, Trunk):
-                    yield branch, self([sequences[index] for index in branch] or [_IDLE], temperature, trunk, offset)
-                    continue
-                layout = TreeLayout(Tree([branch.ids]), self.windows, trunk, offset, keep=True)
-                with self.autocast():
-                    self.tree_hidden(layout)
-                # The branches' gradients gather at the cut, and then go through the trunk all at once.
-                cut = {layer: (_cut_off(key), _cut_off(value)) for layer, (key, value) in layout.kept.items()}
-                yield from walk(branch.branches, cut, offset + len(branch.ids))
-                pairs = [pair for layer in cut for pair in zip(layout.kept[layer], cut[layer], strict=True)]
-                if reached := [(whole, leaf.grad) for whole, leaf in pairs if leaf.grad is not None]:
-                    wholes, gradients = zip(*reached, strict=True)
-                    torch.autograd.backward(wholes, gradients)
-                layout.kept.clear()
-
-        limits = self.max_tokens, 1 if self.path == "plain" else self.max_examples
-        if self.path == "tree" and self.lockstep is None:
-            return walk(cut_with_trunks(sequences, *limits), {}, 0)
-        passes = cut_passes(sequences, *limits)
-        idle = self.lockstep(len(passes)) - len(passes) if self.lockstep else 0
-        return walk([*passes, *([] for _ in range(idle))], {}, 0)
-
-    def _use_trees(self) -> None:
-        config = self.causal_lm.config.get_text_config()
-        self.windows = layer_windows(config)
-        if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in self.modules()):
-            raise Unsupported("it has recurrent or convolutional layers")
-        if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("longrope", "dynamic")):
-            raise Unsupported("its position encoding depends on the length of the row")
-        if not self.causal_lm._supports_attention_backend:
-            raise Unsupported("its attention cannot be replaced")
-        self.causal_lm.set_attn_implementation(IMPLEMENTATION)
-
-    @torch.no_grad()
-    def _probe(self) -> str | None:
-        """Why trees cannot be used, if they cannot."""
-        original = self.causal_lm.config._attn_implementation
-        self.path = "plain"
-        expected = self(_PROBE)
-        try:
-            self._use_trees()
-            self.path = "tree"
-            if (self(_PROBE) - expected).abs().max() <= 1e-3 * expected.std() + 1e-5:
-                return None
-            reason = "a probe on a tree gave other results than the model itself"
-        except Unsupported as error:
-            reason = str(error)
-        except Exception as error:  # an architecture can reject a tree in any way, and the plain path still serves
-            reason = f"a probe on a tree raised {type(error).__name__}"
-        if self.causal_lm.config._attn_implementation != original:
-            self.causal_lm.set_attn_implementation(original)
-        return reason
+    def _plain(self, sequences: list[Sequence], temperature: float) -> Tensor:
+        """The model's own forward pass, on rows of one length."""
+        width = len(sequences[0].ids) - 1
+        places = [row * width + place - 1 for row, (_, trained) in enumerate(sequences) for place in trained]
+        logits = self.model(input_ids=self.tensor([ids[:-1] for ids, _ in sequences]), use_cache=False).logits
+        chosen = logits.flatten(0, 1).index_select(0, self.tensor(places))
+        return target_logprobs(chosen.float() / temperature, self.tensor(_targets(sequences)))
 
 
-def _cut_off(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
-_IDLE = Sequence([0, 0], [1])
-_PROBE = [
-    Sequence(ids, list(range(1, len(ids)))) for ids in ([5, 9, 4, 12, 7, 15, 6], [5, 9, 4, 14, 8, 3], [11, 13, 10, 5])
-]
+def _targets(sequences: list[Sequence]) -> np.ndarray:
+    return np.array([ids[place] for ids, trained in sequences for place in trained], np.int64)

@@ -18,8 +18,6 @@ class Tree:
     def __init__(self, sequences: Sequence[list[int]]) -> None:
         self.tokens: list[int] = []
         self.depths: list[int] = []
-        self.chains: list[range] = []
-        """The nodes that each sequence added, in order. Within a chain, each node is the parent of the next."""
         paths: dict[int, np.ndarray] = {}
         ends = np.empty(sum(map(len, sequences)), dtype=np.int64)
         previous: list[int] = []
@@ -30,8 +28,6 @@ class Tree:
             ends[path[shared:]] = start
             self.tokens += ids[shared:]
             self.depths += range(shared, len(ids))
-            if len(ids) > shared:
-                self.chains.append(range(start, len(self.tokens)))
             path = paths[index] = np.concatenate([path[:shared], np.arange(start, len(self.tokens))])
             previous = ids
         ends[path] = len(self.tokens)
@@ -41,6 +37,3 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-    def ancestors(self, node: int) -> np.ndarray:
-        return np.flatnonzero(self.ends[:node] > node)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
+from sealrun.compute.devices import first_path
 from sealrun.compute.generation import generate
 from sealrun.compute.network import Network
+from sealrun.compute.probe import settle
 from sealrun.data.dataset import Dataset
 from sealrun.data.problems import Problems
 from sealrun.data.rows import Row
@@ -32,7 +34,9 @@ class Candidate:
 
     @cached_property
     def _network(self) -> Network:
-        return Network(load_model(self._pin, choose_device(self._use_cpu)))
+        network = Network(load_model(self._pin, choose_device(self._use_cpu)).requires_grad_(False))
+        settle(network, first_path(network.device))
+        return network
 
     def overlong_rows(self, rows: Dataset[Row] | list[Row], *, loss: bool, policy: str | None) -> set[int]:
         """Renders every row, and refuses those that cannot be measured, unless they may be dropped."""

@@ -7,13 +7,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from transformers import TrainerCallback
 
-from sealrun.integrations.objectives import GrpoOnTrl, OnTrl, SftOnTrl
+from sealrun.integrations.executor import OnTrl
 from sealrun.integrations.sealing import Sealing
 from sealrun.integrations.trainers import SCRATCH
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.runs.driver import supervise
 from sealrun.runs.host import Host
@@ -22,7 +24,7 @@ from sealrun.runs.job import Job
 from sealrun.runs.results import Result
 from sealrun.runs.session import Session
 from sealrun.storage import Json
-from sealrun.training.objectives.base import Objective, Setting
+from sealrun.training.executor import Executor
 from sealrun.training.rules import diverged
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
@@ -49,12 +51,12 @@ def drive_trl(job: Job, plan: Plan, *, host: Host, workers: Workers, progress: P
 
 
 class _TrlTraining(Training, TrainerCallback):  # type: ignore[misc]
-    def make_objective(self, setting: Setting) -> Objective:
-        objective: OnTrl = (GrpoOnTrl if self.plan.recipe.method == "grpo" else SftOnTrl)(setting)
-        self.trainer = objective.trainer
+    def make_executor(self) -> Executor:
+        executor: OnTrl = resolve_name(str(spec_of(self.plan.recipe).trl_executor))(self.objective)
+        self.trainer = executor.trainer
         self.trainer.backward = self._backward
         self.trainer.add_callback(self)
-        return objective
+        return executor
 
     def _backward(self, step: int) -> float:
         self._outcome = self.backward(step)
@@ -70,6 +72,9 @@ class _TrlTraining(Training, TrainerCallback):  # type: ignore[misc]
     def save(self, folder: Path) -> None:
         super().save(folder)
         self.remove_scratch()
+
+    def finish(self, model_folder: Path | None, best: Path | None) -> Json:
+        return super().finish(model_folder, best) | {"path": "plain"}
 
     def remove_scratch(self) -> None:
         """It exists only during a save, so that a kill at any other time leaves nothing for the quarantine."""

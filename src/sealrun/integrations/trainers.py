@@ -11,15 +11,15 @@ import torch
 from datasets import Dataset
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, Trainer
 
 from sealrun.compute.generation import Completion
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
-from sealrun.training.objectives.chat import ChatObjective
+from sealrun.training.language import LanguageModel
 from sealrun.training.schedule import rate_factor
 
-with redirect_stdout(sys.stderr):  # TRL prints while it is imported, and standard output belongs to --json
+with redirect_stdout(sys.stderr):  # both print while they are imported, and standard output belongs to --json
+    from transformers import PrinterCallback, Trainer
     from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
     from trl.trainer.utils import add_fused_lm_head
 
@@ -68,36 +68,37 @@ class Planned(Trainer):  # type: ignore[misc]
 
 
 class PlannedSft(Planned, SFTTrainer):  # type: ignore[misc]
-    def __init__(self, objective: ChatObjective) -> None:
-        config = _config(SFTConfig, objective, pad_to_multiple_of=None, dataset_kwargs={"skip_prepare_dataset": True})
+    def __init__(self, model: LanguageModel) -> None:
+        config = _config(SFTConfig, model, pad_to_multiple_of=None, dataset_kwargs={"skip_prepare_dataset": True})
         unused = Dataset.from_list([{"input_ids": [0, 0], "labels": [IGNORED, 0]}])
-        super().__init__(objective.network.model, config, train_dataset=unused, processing_class=_tokenizer(objective))
-        self.plan = objective.plan
+        super().__init__(model.network.model, config, train_dataset=unused, processing_class=_tokenizer(model))
+        self.plan = model.setting.plan
         self.remove_callback(PrinterCallback)
 
 
 class PlannedGrpo(Planned, GRPOTrainer):  # type: ignore[misc]
-    def __init__(self, objective: ChatObjective, reference: Any) -> None:
-        training = objective.recipe.training
+    def __init__(self, model: LanguageModel) -> None:
+        training = model.setting.plan.recipe.training
         config = _config(
             GRPOConfig,
-            objective,
+            model,
             # With beta above 0 TRL would load a reference by the model's name, past the plan's pin.
             beta=0.0,
             pad_to_multiple_of=2,  # TRL's mean KL ignores the mask of a batch that is one token wide
             per_device_train_batch_size=training.num_generations,
-            generation_kwargs={"eos_token_id": objective.stop_ids or None},
+            generation_kwargs={"eos_token_id": model.source.stop_ids or None},
             **training.model_dump(include={"num_generations", "max_completion_length", "temperature", "loss_type"}),
         )
-        unused, tokenizer = Dataset.from_list([{"prompt": ""}]), _tokenizer(objective)
-        super().__init__(objective.network.model, _scored, config, train_dataset=unused, processing_class=tokenizer)
-        self.plan, self.eos_token_ids = objective.plan, objective.stop_ids
-        self.beta, self.ref_model = training.beta, reference
-        if reference is not None:
-            add_fused_lm_head(reference, temperature=training.temperature)
+        unused, tokenizer = Dataset.from_list([{"prompt": ""}]), _tokenizer(model)
+        super().__init__(model.network.model, _scored, config, train_dataset=unused, processing_class=tokenizer)
+        self.plan, self.eos_token_ids = model.setting.plan, model.source.stop_ids
+        self.beta, self.ref_model = training.beta, model.frozen and model.frozen.model
+        if self.ref_model is not None:
+            add_fused_lm_head(self.ref_model, temperature=training.temperature)
         self.remove_callback(PrinterCallback)
 
-    def complete(self, prompts: list[list[int]]) -> list[Completion]:
+    def complete(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
+        torch.manual_seed(seeds[0] if seeds else 0)  # transformers draws for all rows from one generator
         self.model.eval()
         made = self._generate_single_turn(prompts, None, {}, self.num_generations)[0] if prompts else []
         self.model.train()
@@ -129,15 +130,15 @@ def _scored(reward: list[float | None], **_: Any) -> list[float | None]:
     return reward
 
 
-def _tokenizer(objective: ChatObjective) -> Any:
+def _tokenizer(model: LanguageModel) -> Any:
     """A copy, since TRL edits it. It pads by position, so any token will do."""
-    tokenizer = copy.deepcopy(objective.tokenizer)
+    tokenizer = copy.deepcopy(model.source.tokenizer)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     return tokenizer
 
 
-def _config(kind: Any, objective: ChatObjective, **own: Any) -> Any:
-    recipe, workers = objective.recipe, objective.workers
+def _config(kind: Any, model: LanguageModel, **own: Any) -> Any:
+    recipe, workers = model.setting.plan.recipe, model.setting.workers
     if workers.size > 1:  # accelerate joins the process group that is there, if it finds these
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.update(
@@ -145,8 +146,8 @@ def _config(kind: Any, objective: ChatObjective, **own: Any) -> Any:
         )
     same = {"learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "bf16"}
     config = kind(
-        output_dir=str(objective.plan.folder / SCRATCH),
-        max_steps=objective.plan.total_updates,
+        output_dir=str(model.setting.plan.folder / SCRATCH),
+        max_steps=model.setting.plan.total_updates,
         seed=recipe.seed,
         use_cpu=workers.device.type == "cpu",
         max_grad_norm=recipe.training.max_grad_norm or 0.0,

@@ -48,43 +48,40 @@ def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def load_model(pin: ModelPin, device: torch.device, seed: int = 0) -> Any:
-    """A plain fp32 causal LM, with the pin's adapter merged in. `seed` decides fresh weights."""
+def load_model(pin: ModelPin, device: torch.device, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
+    """A plain causal LM, with the pin's adapter merged in. `seed` decides fresh weights.
+
+    Each stored weight goes straight to the device in `dtype`, so the host never holds the model.
+    """
     config = load_config(pin)
     try:
-        model = _weights(pin, config, seed)
+        model = _weights(pin, config, device, dtype, seed)
         if pin.adapter:
             with pin.adapter.opened() as folder:
                 model = merge_adapter(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
             model.requires_grad_(True)
+    except torch.OutOfMemoryError:
+        raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise _unusable(pin, error) from error
-    return model.to(device).eval()
+    return model.eval()
 
 
-def recompute_activations(model: Any) -> None:
-    """Turns gradient checkpointing on."""
-    if not model.supports_gradient_checkpointing:
-        raise InputError("This model does not support training.gradient_checkpointing. Set it to false.")
-    # Its name depends on the version of transformers.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-
-
-def _weights(pin: ModelPin, config: Any, seed: int) -> Any:
+def _weights(pin: ModelPin, config: Any, device: torch.device, dtype: torch.dtype, seed: int) -> Any:
     if pin.weights is None:
-        torch.manual_seed(derive_seed(seed, "weights"))
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        torch.manual_seed(derive_seed(seed, "weights"))  # on the host, so that they are the same on every device
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).to(device)
     with pin.weights.opened() as folder:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
+            device_map=device,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
-        if pin.weights.commit is None:
+        if pin.weights.commit is None and device.type == "cpu":
             for parameter in model.parameters():  # a weight that is mapped from its file would follow later edits
                 parameter.data = parameter.data.clone()
     if missing := sorted(report["missing_keys"]):

@@ -1,15 +1,15 @@
-"""LoRA layers that pass over their activations fewer times than PEFT's, with the same parameters and maths."""
+"""Adds a LoRA adapter to a model, and merges one in."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import Linear
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
 from sealrun.errors import InputError, near_miss
@@ -40,7 +40,8 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
     )
     torch.manual_seed(derive_seed(seed, "lora"))
     try:
-        adapted = get_peft_model(model, config)
+        with _unrounded():
+            adapted = get_peft_model(model, config)
     except (ValueError, re.error) as error:
         raise InputError(f'lora.target_modules: {error}\nUse "all-linear", or a list of layer names.') from error
     if name := next(iter(_tied_targets(adapted)), None):
@@ -71,56 +72,11 @@ def _tied_targets(adapted: Any) -> dict[str, Any]:
     }
 
 
-def fuse_adapters(model: nn.Module) -> None:
-    for layer in model.modules():
-        if _is_ordinary(layer):
-            layer.forward = partial(_forward, layer)
-
-
-def merged_weight(layer: Any) -> Tensor | None:
-    """The matrix that a linear layer multiplies by, with its adapter. None for a layer that may do more than that."""
-    if type(layer) is not nn.Linear and not _is_ordinary(layer):
-        return None
-    weight: Tensor = layer.weight
-    if type(layer) is nn.Linear or layer.disable_adapters or layer.merged:
-        return weight
-    name = layer.active_adapters[0]
-    return weight.addmm(layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
-
-
-def _is_ordinary(layer: Any) -> bool:
-    return type(layer) is Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
-
-
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    base, name = layer.base_layer, layer.active_adapters[0]
-    drops = layer.training and not isinstance(layer.lora_dropout[name], nn.Identity)
-    if drops or layer.disable_adapters or layer.merged or torch.is_autocast_enabled(inputs.device.type):
-        outputs: Tensor = Linear.forward(layer, inputs)
-        return outputs
-    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    outputs = _adapted(inputs.flatten(0, -2), base.weight, base.bias, down, up, layer.scaling[name])
-    return torch.unflatten(outputs, 0, inputs.shape[:-1])
-
-
-class _Adapted(torch.autograd.Function):
-    """The low-rank products accumulate into the results of the frozen ones, in both directions."""
-
-    @staticmethod
-    def forward(
-        context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
-    ) -> Tensor:
-        narrow = inputs @ down.T  # [tokens, rank]
-        context.save_for_backward(inputs, weight, down, up, narrow)
-        context.scale = scale
-        return nn.functional.linear(inputs, weight, bias).addmm_(narrow, up.T, alpha=scale)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (outputs,), (inputs, weight, down, up, narrow) = gradients, context.saved_tensors
-        to_narrow = (outputs @ up).mul_(context.scale)
-        to_inputs = (outputs @ weight).addmm_(to_narrow, down) if context.needs_input_grad[0] else None
-        return to_inputs, None, None, to_narrow.T @ inputs, outputs.T @ (narrow * context.scale), None
-
-
-_adapted: Callable[..., Tensor] = _Adapted.apply
+@contextmanager
+def _unrounded() -> Iterator[None]:
+    """PEFT rounds a fresh adapter to the dtype of its layer. This gives it back the numbers that were drawn."""
+    drawn: list[tuple[Tensor, Tensor]] = []
+    with register_module_parameter_registration_hook(lambda _, __, weight: drawn.append((weight, weight.data))):
+        yield
+    for weight, numbers in drawn:
+        weight.data = numbers.to(weight.device)

@@ -15,7 +15,7 @@ def inspect_corpus(plan: Plan, examples: int) -> Json:
     for number, (stage, stream) in enumerate(zip(plan.stages, corpus.stages, strict=True)):
         for place in range(min(examples, stage.presentations)):
             window = row_at(place, len(stream), plan.recipe.seed, number)
-            ids = stream.windows([window])[0].tolist()
+            ids = stream.windows([window])[0].ids
             first, text = (corpus.tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in (ids[:1], ids))
             trained = text[len(first) :]
             shown.append(

@@ -79,7 +79,8 @@ def _work(plan: Plan, job: Job, resume_at_once: bool, rendezvous: Rendezvous | N
     from sealrun.training.machine import deterministic
     from sealrun.training.workers import joined
 
-    with deterministic(), joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:
+    repeats, use_cpu = plan.recipe.runtime.deterministic, plan.recipe.training.use_cpu
+    with deterministic(enabled=repeats), joined(rendezvous, use_cpu=use_cpu) as team:
 
         def make_stepper(choices: Choices | None, notify: Notify) -> Stepper:
             from sealrun.training.stepper import Training

@@ -44,5 +44,6 @@ def _replay(plan: Plan, folder: Path, execution: Json, rendezvous: Rendezvous | 
     runtime, execution = plan.recipe.runtime, {"deterministic": True} | execution
     runtime = runtime.model_copy(update={key: execution[key] for key in execution.keys() & dict(runtime).keys()})
     plan = plan.model_copy(update={"recipe": plan.recipe.model_copy(update={"runtime": runtime})})
-    with deterministic(execution.get("threads")), joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:
+    as_then = deterministic(execution.get("threads"), enabled=runtime.deterministic)
+    with as_then, joined(rendezvous, use_cpu=plan.recipe.training.use_cpu) as team:
         return replaying.replay(folder, partial(Training, plan, team), team)

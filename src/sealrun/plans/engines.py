@@ -34,6 +34,7 @@ def _lacking(recipe: Recipe) -> list[str]:
         f"method {recipe.method}": spec_of(recipe).trl_executor is None,
         "training.parameter_groups": recipe.training.parameter_groups,
         "lm_head in lora.target_modules": "lm_head" in targets,
+        "runtime.compile true": runtime.compile is True,
         "decentralized": recipe.decentralized,
         f"runtime.parallelism {runtime.parallelism}": runtime.parallelism != "data",
         f"runtime.gradient_dtype {runtime.gradient_dtype}": runtime.gradient_dtype != "float32",

@@ -40,6 +40,8 @@ class Choices(Section):
 
     path: str | None = None
     pass_tokens: int | None = None
+    asked: Json | None = None
+    """The settings and the device that those answer. While they stay the same, so does the answer."""
     initial_weights_sha256: str | None = None
     """For a loop that cannot make its first weights again."""
 

@@ -1,6 +1,7 @@
 """A corpus as one long row of tokens, made once and read in windows through a memory map."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from sealrun.errors import InputError
 from sealrun.plans.cache import cached
 from sealrun.storage import Json
 from sealrun.tokens.rendering import tokenizer_rules
+from sealrun.tokens.sequences import Sequence
 
 
 class TokenStream:
@@ -34,15 +36,15 @@ class TokenStream:
         """The count of whole windows."""
         return self.tokens // self.length
 
-    def windows(self, numbers: Sequence[int]) -> np.ndarray:
-        """[windows, length + 1]: each window's inputs are all but its last token, and its targets all but its first."""
-        starts = np.array(numbers, dtype=np.int64) * self.length
-        return np.asarray(self._ids[starts[:, None] + np.arange(self.length + 1)], dtype=np.int64)
+    @property
+    def with_tail(self) -> range:
+        """The numbers of the whole windows, and of a short one behind them if there is one."""
+        return range(math.ceil(self.tokens / self.length))
 
-    def tail(self) -> np.ndarray:
-        """The short window behind the whole ones, as a batch of one or of none."""
-        ids = np.asarray(self._ids[len(self) * self.length :], dtype=np.int64)
-        return ids[None][: len(ids) - 1]
+    def windows(self, numbers: Iterable[int]) -> list[Sequence]:
+        """A window's inputs are all but its last token, and its targets all but its first."""
+        parts = (self._ids[number * self.length : (number + 1) * self.length + 1].tolist() for number in numbers)
+        return [Sequence(ids, list(range(1, len(ids)))) for ids in parts]
 
 
 def _write(folder: Path, rows: Dataset[Passage], tokenizer: Any) -> Json:

@@ -9,14 +9,37 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sealrun.compute.network import Network
 from sealrun.plans.decentralized import DecentralizedSettings
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
+from sealrun.training.executor import Executor, Work
+from sealrun.training.objective import Objective
 from sealrun.training.packing import Pack
 from sealrun.training.rules import SynchronousAdamW, diverged, squared_norm
 from sealrun.training.schedule import is_evaluated, is_logged, rate_factor
 from sealrun.training.shards import load_shards, save_shard
 from sealrun.training.workers import Workers
+
+
+class Decentralized(Executor):
+    """The rows of an update are dealt out to the workers in turn, and each has the mean loss over its own."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective.module, objective.plan, objective.workers)
+        settings = self.plan.recipe.decentralized
+        assert settings is not None and isinstance(self.module, Network)
+        self.models, self.pack = settings.num_models, Pack(self.module, settings.models_per_rank(self.workers.size))
+        if self.pack.size > 1 and not self.pack.batches:
+            message = "The packed workers take turns, since this model's layers cannot be batched."
+            objective.setting.notify("packing", message)
+
+    def update_rule(self) -> SynchronousAdamW:
+        return Gossip(self.pack, self.plan, self.workers)
+
+    def own_terms(self, work: Work) -> Mapping[str, Tensor]:
+        shares = [work.items[worker :: self.models] for worker in range(self.models)]
+        return self.pack.backward(work, self.workers.share(shares), self.models)
 
 
 class Gossip(SynchronousAdamW):

@@ -8,19 +8,21 @@ from contextlib import contextmanager
 
 import torch
 
+from sealrun.compute.kernels.tiles import compiler_version
+from sealrun.runs.interfaces import Choices
 from sealrun.storage import Json
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @contextmanager
-def deterministic(threads: int | None = None) -> Iterator[None]:
+def deterministic(threads: int | None = None, *, enabled: bool = True) -> Iterator[None]:
     own_threads = torch.get_num_threads()
     torch.set_num_threads(threads or own_threads)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     before = torch._C._get_deterministic_algorithms(), torch._C._get_deterministic_fill_uninitialized_memory()
     # The public switch also imports and configures the compiler, which costs seconds.
-    torch._C._set_deterministic_algorithms(True)
+    torch._C._set_deterministic_algorithms(enabled)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
     try:
         yield
@@ -44,3 +46,16 @@ def hardware(device: torch.device) -> Json:
         return {"device": torch.cuda.get_device_name(device)}
     instructions = torch.backends.cpu.get_cpu_capability()
     return {"device": f"cpu ({platform.machine()}, {instructions})", "threads": torch.get_num_threads()}
+
+
+def machine(device: torch.device, choices: Choices) -> Json:
+    """The hardware, and what a run makes of it."""
+    built_here = device.type == "cpu" and choices.path in ("compiled", "fused")
+    compiler = {"compiler": compiler_version()} if built_here else {}
+    return hardware(device) | compiler | choices.model_dump(include={"path", "pass_tokens"})
+
+
+def free_memory(device: torch.device) -> int:
+    """Of a GPU, in bytes."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,22 +1,26 @@
 """Several decentralized workers on one device: each trained tensor has a leading worker axis."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sealrun.compute.windows import WindowNetwork
-from sealrun.tokens.stream import TokenStream
+from sealrun.compute.head import target_logprobs
+from sealrun.compute.linear import is_plain_linear
+from sealrun.compute.network import Network
+from sealrun.compute.passes import Group
+from sealrun.training.executor import Work, run_passes
 
 
 class Pack:
     """The network lends its code to the workers. Its own weights are left for their mean."""
 
-    def __init__(self, network: WindowNetwork, size: int) -> None:
+    def __init__(self, network: Network, size: int) -> None:
         self.network, self.size = network, size
         self.own = {name: value for name, value in network.named_parameters() if value.requires_grad}
         self.weights = {name: torch.stack([own.detach()] * size).requires_grad_() for name, own in self.own.items()}
@@ -31,35 +35,44 @@ class Pack:
         self.batches = size > 1 and self._probe()
         """Whether several workers can go through this model in one pass."""
 
-    def backward(self, stream: TokenStream, shares: Sequence[Sequence[int]]) -> float:
-        """Adds to each worker's gradient that of the mean loss over its windows, and returns the sum of those losses.
+    def backward(self, work: Work, shares: Sequence[Sequence[int]], models: int) -> dict[str, Tensor]:
+        """Adds to each worker's gradient that of the mean loss over its share. `models` is the count of all workers.
 
         Workers share a pass if their windows fit in it. Where one fills a pass alone, batching has nothing to add.
         """
-        count, network = len(shares[0]), self.network
-        together = max(1, network.rows_per_pass(stream.length) // count) if self.batches else 1
-        losses = []
+        width = len(work.groups(shares[0][:1])[0].sequences[0].ids) - 1
+        together = max(1, self.network.rows_per_pass(width) // len(shares[0])) if self.batches else 1
+        terms: dict[str, Any] = defaultdict(float)
         for first in range(0, self.size, together):
-            group = shares[first : first + together]
-            passes: Iterable[np.ndarray]
-            if len(group) == 1:
-                passes = map(stream.windows, network.cut(group[0], stream.length))
-            else:
-                passes = [np.stack([stream.windows(share) for share in group])]
-            with self._using(self._lend(first, len(group)), len(group)):
-                for windows in passes:
-                    loss = network.summed_loss(windows) / (count * stream.length)
-                    loss.backward()
-                    losses.append(loss.detach())
-        return torch.stack(losses).double().sum().item()
+            count = min(together, self.size - first)
+            turn = replace(work, passes=partial(self._one_pass, count)) if count > 1 else work
+            with self._using(self._lend(first, count), count):
+                run_passes(turn, [row for share in shares[first : first + count] for row in share], terms, models)
+        return terms
+
+    def _one_pass(self, workers: int, groups: list[Group]) -> Iterator[tuple[list[Group], Tensor]]:
+        windows = self.network.tensor([group.sequences[0].ids for group in groups])
+        yield groups, self._logprobs(windows.unflatten(0, (workers, -1))).flatten()
+
+    def _logprobs(self, windows: Tensor) -> Tensor:
+        """[windows, length + 1] gives [tokens]. With packed weights, both have the worker as a leading axis."""
+        network, inputs, targets = self.network, windows[..., :-1].flatten(0, -2), windows[..., 1:].flatten(-2)
+        # Learned positions are a worker's own, so they cannot be broadcast.
+        positions = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
+        given = {"input_ids": inputs, "position_ids": positions, "use_cache": False}
+        with network.autocast():
+            if network.path == "plain":
+                return target_logprobs(network.model(**given).logits.float(), targets)
+            hidden = network.causal_lm.base_model(**given).last_hidden_state
+            return network.head.logprobs(hidden.reshape(*targets.shape, -1), targets)
 
     def _lend(self, first: int, count: int) -> dict[str, Tensor]:
         """Views of some workers' weights, whose gradients add up in place. Those of one have no worker axis."""
         workers = first if count == 1 else slice(first, first + count)
-        lent = {}
+        lent: dict[str, Tensor] = {}
         for name, stacked in self.weights.items():
             assert stacked.grad is not None
-            lent[name] = stacked.detach()[workers].requires_grad_()
+            lent[name] = nn.Parameter(stacked.detach()[workers])
             lent[name].grad = stacked.grad[workers]
         return lent
 
@@ -68,7 +81,7 @@ class Pack:
         """With several workers, the batch is theirs in equal parts, and only layers with weights tell them apart."""
         layers = {module for module, _, _ in self._places} if workers > 1 else set()
         for layer in layers:
-            layer.forward = partial(_linear if type(layer) is nn.Linear else _any_layer, layer, workers)
+            layer.forward = partial(_linear if is_plain_linear(layer) else _any_layer, layer, workers)
         self._put(weights)
         try:
             yield
@@ -86,7 +99,7 @@ class Pack:
         """A model may read a layer's weights without calling the layer, as LoRA and mixtures of experts do."""
         if len(self.own) < len(list(self.network.parameters())):
             return False
-        network, random = self.network, torch.Generator().manual_seed(0)
+        network, random = self.network.eval(), torch.Generator().manual_seed(0)
         windows = torch.randint(3, 16, (2, 3, 6), generator=random).to(network.device)
         pair = {
             name: torch.stack([value, value + 0.02 * torch.randn(value.shape, generator=random).to(value)])
@@ -97,9 +110,9 @@ class Pack:
             expected = []
             for worker in range(2):
                 with self._using({name: value[worker] for name, value in pair.items()}, 1):
-                    expected.append(network(windows[worker]))
+                    expected.append(self._logprobs(windows[worker]))
             with self._using(pair, 2):
-                return bool(torch.allclose(network(windows), torch.stack(expected), rtol=1e-4, atol=1e-4))
+                return bool(torch.allclose(self._logprobs(windows), torch.stack(expected), rtol=1e-4, atol=1e-4))
         except Exception:  # an architecture can reject the extra axis in any way, and taking turns still serves
             return False
         finally:

@@ -51,7 +51,7 @@ class SynchronousAdamW:
         for group in self.groups:
             for decays in (True, False):
                 if names := [name for name in group.members if self.decays(name) == decays]:
-                    self._adamw(names, step, group.peak_rate * factor, self.training.weight_decay * decays)
+                    self._adamw(names, step, group.peak_rate * factor, self.training.weight_decay if decays else 0.0)
         torch._foreach_zero_(self.gradients())
 
     def decays(self, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Tensors that may be split among workers along their first axis, in memory and in a checkpoint."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -50,6 +51,6 @@ def load_shards(folder: Path, tensors: Mapping[str, Tensor], workers: Workers) -
                 raise SealrunError(f"{folder} does not hold {name} in this model's shape. Use the earlier libraries.")
             saved = torch.cat(pieces).view(tensor.shape)
             if is_sharded(tensor):
-                rows = -(-len(saved) // workers.size)
+                rows = math.ceil(len(saved) / workers.size)
                 saved = saved[rows * workers.rank : rows * (workers.rank + 1)]
             local(tensor).copy_(saved)

@@ -7,21 +7,22 @@ from pkgutil import resolve_name
 
 import torch
 
-from sealrun.errors import InputError
 from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.runs.interfaces import Choices, Notify, Timing, Update
-from sealrun.storage import Json, derive_seed, read_json, write_json
-from sealrun.training.machine import hardware, keep_freed_memory
-from sealrun.training.objectives.base import Objective, Outcome, Setting
+from sealrun.storage import Json, read_json, write_json
+from sealrun.training.executor import Executor, Outcome
+from sealrun.training.gossip import Decentralized
+from sealrun.training.machine import keep_freed_memory, machine
+from sealrun.training.objective import Objective, Setting
 from sealrun.training.rules import diverged
 from sealrun.training.schedule import is_evaluated, is_logged, rate_factor
 from sealrun.training.weights import InitialWeights
 from sealrun.training.workers import Workers
 
 FORMAT = 1
-_EXECUTION_KEYS = {"max_tokens_per_pass", "max_examples_per_pass", "parallelism", "gradient_dtype"}
-_OBJECTIVES = {"sft": "sft:Sft", "grpo": "grpo:Grpo", "pretrain": "pretrain:Pretrain", "speech": "speech:Speech"}
+_EXECUTION_KEYS = {"max_tokens_per_pass", "max_examples_per_pass", "parallelism", "gradient_dtype", "compile"}
 
 
 class Training:
@@ -29,35 +30,33 @@ class Training:
 
     def __init__(self, plan: Plan, workers: Workers, choices: Choices | None, notify: Notify) -> None:
         self.plan, self.workers = plan, workers
-        runtime = plan.recipe.runtime
-        if plan.recipe.training.bf16 and workers.device.type != "cuda":
-            raise InputError("training.bf16 needs a CUDA device, and this machine has none. Set it to false.")
         keep_freed_memory()
-        self.objective = self.make_objective(Setting(plan, planned_inputs(plan), workers, choices, notify))
-        self.rule = self.objective.update_rule()
+        setting = Setting(plan, planned_inputs(plan), workers, choices, notify)
+        self.objective: Objective = resolve_name(spec_of(plan.recipe).objective)(setting)
+        self.executor = self.make_executor()
+        self.rule = self.executor.update_rule()
         with self.rule.final_weights() as weights:
             self.initial = InitialWeights(weights, workers)
         self.evaluation: dict[str, float] = {}
-        self.step = 0
-        self.choices = self.objective.choices
-        self.execution = hardware(workers.device) | runtime.model_dump(include=_EXECUTION_KEYS)
+        self.step, self.choices = 0, setting.choices
+        self.execution = machine(workers.device, self.choices) | plan.recipe.runtime.model_dump(include=_EXECUTION_KEYS)
 
-    def make_objective(self, setting: Setting) -> Objective:
-        kind: type[Objective] = resolve_name(f"sealrun.training.objectives.{_OBJECTIVES[self.plan.recipe.method]}")
-        return kind(setting)
+    def make_executor(self) -> Executor:
+        if self.plan.recipe.decentralized:
+            return Decentralized(self.objective)
+        return Executor(self.objective.module, self.plan, self.workers)
 
     def advance(self, step: int) -> Update:
         outcome = self.backward(step)
         return self.report(step, outcome, self.rule.apply(step, rate_factor(self.plan, step)))
 
     def backward(self, step: int) -> Outcome:
-        plan, seed = self.plan, self.plan.recipe.seed
-        stage, places = locate(plan, step)
-        rows = [row_at(place, self.objective.epoch_length(stage), seed, stage) for place in places]
-        torch.manual_seed(derive_seed(seed, "dropout", step, self.workers.rank))
+        stage, places = locate(self.plan, step)
+        rows = [row_at(place, self.objective.epoch_length(stage), self.plan.recipe.seed, stage) for place in places]
         self.objective.module.train()
         self._began = time.monotonic()
-        outcome = self.objective.backward(step, stage, rows)
+        work = self.objective.prepare(step, stage, rows)
+        outcome = work.outcome(self.executor.backward(step, work))
         self._passed = time.monotonic()
         if not math.isfinite(outcome.loss):
             raise diverged(step, "loss")
@@ -93,13 +92,13 @@ class Training:
         self.rule.load(folder)
 
     def finish(self, model_folder: Path | None, best: Path | None) -> Json:
-        summary = self.objective.summary()
+        summary = self.objective.summary() | self.objective.totals
         if best:
             self.load(best)
         with self.rule.final_weights() as weights:
             result = self.initial.compare(weights)
             if model_folder:
-                self.objective.export(model_folder, weights, result["weights_sha256"])
+                self.objective.export(model_folder, result["weights_sha256"])
         if self.workers.device.type == "cuda":
             result["peak_device_memory_bytes"] = max(self.workers.gather(torch.cuda.max_memory_allocated()))
         return result | summary | {"model_step": self.step, "metrics": self.evaluation}

@@ -1,5 +1,6 @@
 """The workers of a run, on torch.distributed: gloo on CPU, NCCL on CUDA."""
 
+import math
 import os
 import socket
 import sys
@@ -51,7 +52,8 @@ class Workers:
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This worker's part, which may be empty. Neighbours stay together."""
-        return items[-(-len(items) * self.rank // self.size) : -(-len(items) * (self.rank + 1) // self.size)]
+        start, stop = (math.ceil(len(items) * rank / self.size) for rank in (self.rank, self.rank + 1))
+        return items[start:stop]
 
     def sum_(self, numbers: Tensor, sent_as: torch.dtype | None = None) -> None:
         """Replaces a flat tensor with its sum over all workers."""

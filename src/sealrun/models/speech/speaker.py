@@ -27,9 +27,9 @@ class Said:
 
 class Speaker:
     def __init__(self, pin: ModelPin, saved: SavedSpeech) -> None:
-        device, model = choose_device(), load_model(pin, torch.device("cpu"))
+        model = load_model(pin, device := choose_device())
         self.context = context_length(model.config)
-        self.voice = Voice(model, saved_talker(model, saved, pin)).to(device)
+        self.voice = Voice(model, saved_talker(model, saved, pin))
         self.coder = Coder(saved.codec, device)
         self.prompter = Prompter(load_tokenizer(pin), self.coder)
 

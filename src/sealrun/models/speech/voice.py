@@ -1,6 +1,7 @@
 """A backbone and a talker together: their loss on recorded speech, and speech of their own."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from sealrun.errors import InputError, SealrunError
-from sealrun.models.speech.prompts import FRAME, Example
+from sealrun.models.speech.prompts import FRAME, Example, cut_passes
 from sealrun.models.speech.talker import GO_ON, STOP, Talker
+from sealrun.models.transfer import send
 
 Number = TypeVar("Number", Tensor, float)
 _CODES_WEIGHT = 32
@@ -29,15 +31,24 @@ def speech_loss(stop: Number, codes: Number, frames: int, rows: int) -> Number:
 class Voice(nn.Module):
     """The names of its two modules are those of the parameter groups. A causal LM's text head is no part of it."""
 
-    def __init__(self, causal_lm: Any, talker: Talker) -> None:
+    def __init__(self, causal_lm: Any, talker: Talker, *, bf16: bool = False) -> None:
         super().__init__()
-        self.backbone, self.talker = causal_lm.base_model, talker
+        self.backbone, self.talker, self.bf16 = causal_lm.base_model, talker.to(causal_lm.device), bf16
         self.eval()
         self._probe()
 
     @property
     def device(self) -> torch.device:
         return self.talker.tables.device
+
+    def passes(
+        self, max_tokens: int, max_examples: int | None, examples: list[Example]
+    ) -> Iterator[tuple[list[Example], Tensor]]:
+        """The examples of each pass, and their two losses."""
+        for held in cut_passes(examples, max_tokens, max_examples):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                losses = torch.stack(self(held))
+            yield held, losses
 
     def forward(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
         """The summed cross-entropy of going on or stopping, and that of the codes as a mean over the codebooks."""
@@ -81,15 +92,17 @@ class Voice(nn.Module):
         tokens, codes = np.concatenate([e.tokens for e in examples]), np.concatenate([e.codes for e in examples])
         frames = np.flatnonzero(tokens == FRAME)
         text: Tensor = self.backbone.get_input_embeddings()(self._tensor(tokens.clip(0)))
-        return text.index_copy(0, self._tensor(frames), self.talker.embed(self._tensor(codes[frames])).sum(1))
+        return text.index_copy(0, self._tensor(frames), self.talker.embed(self._tensor(codes[frames])).sum(1).to(text))
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        return send(np.asarray(values, np.int64), self.device)
 
     @torch.no_grad()
     def _probe(self) -> None:
         try:
-            self([Example(np.array([0, FRAME]), np.zeros((2, len(self.talker.tables)), np.int64), 1)])
+            next(
+                self.passes(2, 1, [Example(np.array([0, FRAME]), np.zeros((2, len(self.talker.tables)), np.int64), 1)])
+            )
         except Exception as error:  # an architecture can reject embeddings in any way
             raise InputError(
                 f"model: {type(self.backbone).__name__} cannot be a backbone ({str(error)[:200].strip()}).\n"

@@ -1,24 +1,33 @@
 """GRPO with one update for each batch of rollouts, so the ratio to the sampling policy is 1 and is never clipped."""
 
+from collections.abc import Callable
+from collections.abc import Sequence as Items
 from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sealrun.compute.generation import Completion, generate
-from sealrun.data.dataset import Dataset
-from sealrun.data.rows import Row
+from sealrun.compute.generation import Completion, generate, prefill
+from sealrun.compute.layout import Trunk
+from sealrun.compute.passes import Group
 from sealrun.errors import SealrunError
+from sealrun.models.transfer import send
 from sealrun.runs.interfaces import Diverged, NotBegun
 from sealrun.storage import Json, derive_seed
-from sealrun.tokens.cache import TokenizedRows, prompted
 from sealrun.tokens.sequences import Sequence
-from sealrun.training.objectives.base import Outcome, Setting
-from sealrun.training.objectives.chat import ChatObjective
+from sealrun.training.executor import Outcome, Sums, Work, each
+from sealrun.training.language import LanguageModel
+from sealrun.training.objective import Objective, Setting
+from sealrun.training.objectives.conversations import Conversations
 from sealrun.training.objectives.rewards import Rewards, advantages
 
 _QUIET_UPDATES = 10
+Sampler = Callable[[list[list[int]], list[int]], list[Completion]]
+"""Takes prompts, and a seed for each."""
 
 
 @dataclass
@@ -34,124 +43,120 @@ class Rollout:
     advantage: float = 0.0
 
 
-class Grpo(ChatObjective):
+class Grpo(Objective):
     def __init__(self, setting: Setting) -> None:
-        self.rewards, self.training = Rewards(setting.plan), setting.plan.recipe.training
         super().__init__(setting)
+        self.rewards, self.training = Rewards(self.plan), self.plan.recipe.training
+        self.rows = rows = Conversations(setting, reserve=self.training.max_completion_length)
+        tokens = rows.tokens_per_update() + self.plan.global_batch_size * self.training.max_completion_length
+        self.model = LanguageModel(setting, rows.source, tokens, generates=True, reference=self.training.beta > 0)
+        self.module = self.network = self.model.network
         self.totals = {"updates_with_signal": 0}
-        self.frozen = None
-        if self.training.beta and not self.recipe.lora:
-            self.frozen = self.network_of(self.fresh_model().requires_grad_(False)).to(self.workers.device)
+        self.sampler: Sampler = self._sample
+        self._trunk: Trunk | None = None
+        """This worker's prompts, from their sampling until their training."""
 
-    def tokenize(self, rows: Dataset[Row]) -> TokenizedRows:
-        room, overlong = self.training.max_completion_length, self.recipe.data.overlong
-        return prompted(
-            rows, self.renderer, max_length=self.length_limit, reserve=room, overlong=overlong, context=self.context
-        )
-
-    tokenize_held_out = tokenize
-
-    def backward(self, step: int, stage: int, rows: list[int]) -> Outcome:
-        prompts = {row: sequence.ids for row in rows for sequence in self.stages[stage][row]}
-        rollouts = self.roll_out(step, stage, [row for row in rows if row in prompts], prompts)
-        size = self.training.num_generations
-        groups = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
-        for group in groups:
-            for rollout, advantage in zip(group, advantages([member.reward for member in group]), strict=True):
+    def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
+        prompts = {row: sequence.ids for row in rows for sequence in self.rows.stages[stage][row]}
+        rollouts = self._roll_out(step, stage, [row for row in rows if row in prompts], prompts)
+        size, trunk, self._trunk = self.training.num_generations, self._trunk, None
+        siblings = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+        for members in siblings:
+            for rollout, advantage in zip(members, advantages([member.reward for member in members]), strict=True):
                 rollout.advantage = advantage
-        loss, kl = self.descend(rollouts, prompts)
-        metrics = _describe(groups) | ({"kl": kl} if self.training.beta else {})
-        self.totals["updates_with_signal"] += any(rollout.advantage for rollout in rollouts if self.counts(rollout))
-        if not self.totals["updates_with_signal"] and step == min(_QUIET_UPDATES, self.plan.total_updates):
-            self.notify(
-                "no_signal",
-                f"No group of the first {step} updates had unequal rewards to learn from. Read rollouts.jsonl: "
-                "a graded reward, a higher temperature, longer completions or some SFT first can give a signal.",
-            )
-        tokens = sum(len(prompts[rollout.row]) + len(rollout.completion_ids) for rollout in rollouts)
-        lines = [{"step": step, "stage": self.plan.stages[stage].name} | asdict(rollout) for rollout in rollouts]
-        return Outcome(loss, tokens, metrics, {"rollouts.jsonl": lines})
+        counted = [rollout for rollout in rollouts if self.counts(rollout)]
+        self._watch_signal(step, counted)
+        targets = sum(len(rollout.completion_ids) for rollout in counted)
 
-    def roll_out(self, step: int, stage: int, rows: list[int], prompts: dict[int, list[int]]) -> list[Rollout]:
-        """All the rollouts of the update, group by group. Each worker makes and scores a share."""
-        size = self.training.num_generations
-        samples = [(row, rows[:n].count(row) * size + k) for n, row in enumerate(rows) for k in range(size)]
-        own = self.workers.share(samples)
+        def outcome(sums: Sums) -> Outcome:
+            metrics = _describe(siblings) | ({"kl": sums["kl"] / max(targets, 1)} if self.training.beta else {})
+            tokens = sum(len(prompts[rollout.row]) + len(rollout.completion_ids) for rollout in rollouts)
+            lines = [{"step": step, "stage": self.plan.stages[stage].name} | asdict(rollout) for rollout in rollouts]
+            return Outcome(sums["loss"], tokens, metrics, {"rollouts.jsonl": lines})
 
-        def sample() -> list[Rollout]:
-            seeds = [derive_seed(self.recipe.seed, "rollout", step, *key) for key in own]
-            completions = self.complete([prompts[row] for row, _ in own], seeds)
-            ids = [completion.ids for completion in completions]
-            texts = [self.renderer.decode(completion) for completion in ids]
-            scores = self.rewards.each([self.inputs.stages[stage][row] for row, _ in own], texts, ids)
-            return [
-                Rollout(*key, text, made.ids, made.finished, self.rewards.total(each).value, [s.value for s in each])
-                for key, text, made, each in zip(own, texts, completions, scores, strict=True)
-            ]
-
-        try:
-            return [rollout for share in self.workers.together(sample) for rollout in share]
-        except Diverged:
-            raise
-        except SealrunError as error:
-            raise NotBegun(str(error)) from error
-
-    def complete(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
-        room, temperature = self.training.max_completion_length, self.training.temperature
-        return generate(self.network, prompts, self.stop_ids, room, temperature=temperature, seeds=seeds)
+        passes = partial(self.network.passes, temperature=self.training.temperature, trunk=trunk)
+        items = [(prompts[rollout.row], rollout) for rollout in rollouts]
+        return Work(items, self._groups, passes, partial(self._loss, len(counted), targets), outcome)
 
     def evaluate(self) -> dict[str, float]:
-        assert self.recipe.evaluation is not None
-        room = self.recipe.evaluation.max_new_tokens if self.scorer else self.training.max_completion_length
-        return self.held_out_score(self.scorer or self.rewards, room) | self.held_out_counts()
+        rows, evaluation = self.rows, self.plan.recipe.evaluation
+        assert evaluation is not None
+        room = evaluation.max_new_tokens if rows.scorer else self.training.max_completion_length
+        return rows.score(self.network, rows.scorer or self.rewards, room) | rows.held_out_counts()
+
+    def export(self, folder: Path, weights_sha256: str) -> None:
+        self.model.export(folder, weights_sha256)
 
     def summary(self) -> Json:
-        return super().summary() | self.totals
+        return self.rows.summary(self.network)
 
     def counts(self, rollout: Rollout) -> bool:
         """The one mask, for the loss and for its denominator."""
         return rollout.reward is not None and (rollout.finished or not self.training.mask_truncated_completions)
 
-    def descend(self, rollouts: list[Rollout], prompts: dict[int, list[int]]) -> tuple[float, float]:
-        """Returns the loss and the mean KL of a token."""
-        training = self.training
-        counted = [rollout for rollout in rollouts if self.counts(rollout)]
-        tokens = sum(len(rollout.completion_ids) for rollout in counted)
+    def _roll_out(self, step: int, stage: int, rows: list[int], prompts: dict[int, list[int]]) -> list[Rollout]:
+        """All the rollouts of the update, row by row. Each worker makes and scores a share."""
+        size = self.training.num_generations
+        samples = [(row, rows[:n].count(row) * size + k) for n, row in enumerate(rows) for k in range(size)]
 
-        def denominator(rollout: Rollout) -> int:
-            if training.loss_type == "dapo":
-                return tokens
-            own_length = training.loss_type == "grpo"
-            return len(counted) * (len(rollout.completion_ids) if own_length else training.max_completion_length)
+        def sample(share: Items[tuple[int, int]]) -> list[Rollout]:
+            seeds = [derive_seed(self.plan.recipe.seed, "rollout", step, *key) for key in share]
+            completions = self.sampler([prompts[row] for row, _ in share], seeds)
+            ids = [completion.ids for completion in completions]
+            texts = [self.rows.renderer.decode(completion) for completion in ids]
+            scores = self.rewards.each([self.inputs.stages[stage][row] for row, _ in share], texts, ids)
+            return [
+                Rollout(*key, text, made.ids, made.finished, self.rewards.total(own).value, [s.value for s in own])
+                for key, text, made, own in zip(share, texts, completions, scores, strict=True)
+            ]
 
-        own = self.workers.share([rollout for rollout in counted if rollout.advantage or training.beta])
-        sequences = [_sequence(prompts[rollout.row], rollout.completion_ids) for rollout in own]
-        references = self._reference_logprobs(sequences) if training.beta else []
-        divergences = []
+        try:
+            return each(self.workers, samples, sample)
+        except Diverged:
+            raise
+        except SealrunError as error:
+            raise NotBegun(str(error)) from error
 
-        def loss(indexes: list[int], logprobs: Tensor) -> Tensor:
-            factors = [(own[n].advantage, denominator(own[n])) for n in indexes for _ in own[n].completion_ids]
-            advantage, divisor = logprobs.new_tensor(factors).unbind(1)
-            cost = -advantage
-            if training.beta:
-                gap = torch.cat([references[n] for n in indexes]) - logprobs
-                kl = gap.exp() - gap - 1
-                divergences.append(kl.sum().item())
-                cost = cost + training.beta * kl
-            ratio = (logprobs - logprobs.detach()).exp()  # 1, with the gradient of the log-probability
-            return (ratio * cost / divisor).sum()
+    def _sample(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
+        self._trunk = trunk = prefill(self.network, prompts)
+        room, temperature, stops = (
+            self.training.max_completion_length,
+            self.training.temperature,
+            self.rows.source.stop_ids,
+        )
+        return generate(self.network, prompts, stops, room, temperature=temperature, seeds=seeds, trunk=trunk)
 
-        own_loss = self.network.backward(sequences, loss, training.temperature)
-        total, kl = map(sum, zip(*self.workers.gather((own_loss, sum(divergences))), strict=True))
-        return total, kl / max(tokens, 1)
+    def _watch_signal(self, step: int, counted: list[Rollout]) -> None:
+        self.totals["updates_with_signal"] += any(rollout.advantage for rollout in counted)
+        if not self.totals["updates_with_signal"] and step == min(_QUIET_UPDATES, self.plan.total_updates):
+            self.setting.notify(
+                "no_signal",
+                f"No group of the first {step} updates had unequal rewards to learn from. Read rollouts.jsonl: "
+                "a graded reward, a higher temperature, longer completions or some SFT first can give a signal.",
+            )
 
-    def _reference_logprobs(self, sequences: list[Sequence]) -> list[Tensor]:
-        if self.frozen is not None:
-            return self.frozen.score(sequences, self.training.temperature)
-        with self.network.model.disable_adapter():
-            logprobs = self.network.eval().score(sequences, self.training.temperature)
-        self.network.train()
-        return logprobs
+    def _groups(self, share: Items[tuple[list[int], Rollout]]) -> list[Group]:
+        """A rollout's facts are its advantage, and its reference log-probabilities if there is a KL term."""
+        beta = self.training.beta
+        own = [(prompt, rollout) for prompt, rollout in share if self.counts(rollout) and (rollout.advantage or beta)]
+        sequences = [_sequence(prompt, rollout.completion_ids) for prompt, rollout in own]
+        references = self.model.reference_logprobs(sequences, self.training.temperature) if beta else None
+        return [
+            Group([sequences[place]], (rollout.advantage, references and references[place]))
+            for place, (_, rollout) in enumerate(own)
+        ]
+
+    def _loss(self, rollouts: int, targets: int, groups: list[Group], logprobs: Tensor) -> dict[str, Tensor]:
+        """`rollouts` and `targets` are those that count, in the whole update."""
+        training, lengths = self.training, np.array([len(group.sequences[0].trained) for group in groups])
+        own_advantages, references = zip(*(group.facts for group in groups), strict=True)
+        divisors = {"dapo": targets, "grpo": rollouts * lengths, "dr_grpo": rollouts * training.max_completion_length}
+        factors = np.array(np.broadcast_arrays(own_advantages, divisors[training.loss_type]), np.float32)
+        advantage, divisor = send(factors.repeat(lengths, 1), logprobs.device)
+        gap = torch.cat(references) - logprobs if training.beta else torch.zeros_like(logprobs)
+        kl = gap.exp() - gap - 1
+        ratio = (logprobs - logprobs.detach()).exp()  # 1, with the gradient of the log-probability
+        return {"loss": (ratio * (training.beta * kl - advantage) / divisor).sum(), "kl": kl.sum()}
 
 
 def _sequence(prompt: list[int], completion: list[int]) -> Sequence:

@@ -1,81 +1,51 @@
 """Pretraining: the mean loss over all the tokens of an update's windows."""
 
-import math
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
-import torch
-
-from sealrun.compute.windows import WindowNetwork
 from sealrun.models.loading import refuse_unknown_keys
 from sealrun.storage import Json
 from sealrun.tokens.corpus import Corpus
-from sealrun.tokens.stream import TokenStream
-from sealrun.training.gossip import Gossip
-from sealrun.training.objectives.base import Outcome, Setting
-from sealrun.training.objectives.language import LanguageObjective
-from sealrun.training.packing import Pack
-from sealrun.training.rules import SynchronousAdamW
+from sealrun.training.executor import Outcome, Work, measure
+from sealrun.training.language import LanguageModel
+from sealrun.training.objective import Objective, Setting
+from sealrun.training.source import ModelSource, length_limits
 
 
-class Pretrain(LanguageObjective):
-    network_kind = WindowNetwork
-    network: WindowNetwork
-
+class Pretrain(Objective):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        decentralized = self.recipe.decentralized
-        held = decentralized.models_per_rank(self.workers.size) if decentralized else 0
+        if decentralized := self.plan.recipe.decentralized:
+            decentralized.models_per_rank(self.workers.size)  # refuses a count of ranks that cannot share them
         refuse_unknown_keys(self.plan.model)
-        self.max_length()  # refuses windows that are longer than the model's context
-        self.corpus = Corpus(self.plan, self.inputs)
-        self.tokenizer, self.stop_ids = self.corpus.tokenizer, [self.corpus.tokenizer.eos_token_id]
-        for note in self.corpus.notes if self.first_start else []:
-            self.notify("corpus", note)
-        self.load_network()
-        self.pack = Pack(self.network, held) if held else None
-        if self.pack and held > 1 and not self.pack.batches:
-            self.notify("packing", "The packed workers take turns, since this model's layers cannot be batched.")
+        length_limits(self.plan)  # refuses windows that are longer than the model's context
+        self.corpus = corpus = Corpus(self.plan, self.inputs)
+        for note in corpus.notes:
+            setting.note("corpus", note)
+        source = ModelSource(self.plan, corpus.tokenizer, [corpus.tokenizer.eos_token_id])
+        self.model = LanguageModel(setting, source, self.plan.rows_per_update * corpus.stages[0].length)
+        self.module = self.model.network
 
     def epoch_length(self, stage: int) -> int:
         return len(self.corpus.stages[stage])
 
-    def update_rule(self) -> SynchronousAdamW:
-        return Gossip(self.pack, self.plan, self.workers) if self.pack else super().update_rule()
-
-    def backward(self, step: int, stage: int, rows: list[int]) -> Outcome:
+    def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
         stream = self.corpus.stages[stage]
-        if self.pack:
-            models = self.pack.size * self.workers.size
-            shares = self.workers.share([rows[worker::models] for worker in range(models)])
-            loss = self.pack.backward(stream, shares) / models
-        else:
-            loss = self._descend(stream, rows)
-        return Outcome(sum(self.workers.gather(loss)), len(rows) * stream.length)
+        work = self.model.token_loss(rows, stream.windows, tokens := len(rows) * stream.length)
+        return replace(work, outcome=lambda sums: Outcome(sums["loss"], tokens))
 
     def evaluate(self) -> dict[str, float]:
-        stream, network = self.corpus.held_out, self.network
+        stream = self.corpus.held_out
         assert stream is not None and self.inputs.evaluation is not None
-        passes = network.cut(self.workers.share(range(len(stream))), stream.length)
-        own = [self._measure(stream.windows(numbers)) for numbers in passes]
-        tail = self._measure(stream.tail())  # on every rank, as sharded weights need them all
-        losses, counts = zip(tail, *(part for parts in self.workers.gather(own) for part in parts), strict=True)
-        tokens = sum(counts)
+        sums = measure(self.workers, self.model.token_loss(stream.with_tail, stream.windows))
         return {
-            "eval_loss": math.fsum(losses) / tokens,
-            "eval_tokens": tokens,
+            "eval_loss": sums["loss"] / sums["targets"],
+            "eval_tokens": int(sums["targets"]),
             "eval_rows": len(self.inputs.evaluation),
         }
 
+    def export(self, folder: Path, weights_sha256: str) -> None:
+        self.model.export(folder, weights_sha256)
+
     def summary(self) -> Json:
         return {"corpus": self.corpus.describe()}
-
-    def _measure(self, windows: np.ndarray) -> tuple[float, int]:
-        return self.network.summed_loss(windows).item(), windows[:, 1:].size
-
-    def _descend(self, stream: TokenStream, rows: list[int]) -> float:
-        total = torch.zeros((), dtype=torch.float64, device=self.workers.device)
-        for numbers in self.network.cut(self.workers.share(rows), stream.length):
-            loss = self.network.summed_loss(stream.windows(numbers)) / (len(rows) * stream.length)
-            loss.backward()
-            total += loss.detach()
-        return total.item()

@@ -1,0 +1,48 @@
+"""What a kernel is given, and what it gives."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Unsupported(Exception):
+    """A path cannot serve this model or this machine. The message says why."""
+
+
+class Mask(NamedTuple):
+    """Query q sees key k if first[k] <= q < end[k], and their positions are less than `window` apart.
+
+    The arrays are by key. The queries are the last of the keys.
+    """
+
+    first: np.ndarray
+    end: np.ndarray
+    positions: np.ndarray
+    queries: int
+    window: int | None = None
+
+    @property
+    def reach(self) -> int:
+        return self.window or 2**30
+
+    def intervals(self) -> np.ndarray:
+        return np.stack([self.first, self.end, self.positions]).astype(np.int32)
+
+
+class Kernel(ABC):
+    multiple = 1
+    """A pass is padded to a multiple of this many tokens."""
+
+    @abstractmethod
+    def __init__(self, mask: Mask, device: torch.device) -> None: ...
+
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        """Each tensor is [tokens, heads, head width]."""
+
+    def varying(self) -> list[tuple[Tensor, int]]:
+        """For the compiler: the axes of its own tensors that change from pass to pass."""
+        return []

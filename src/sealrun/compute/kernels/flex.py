@@ -1,0 +1,73 @@
+"""The GPU's kernel: one call to FlexAttention, which skips the blocks of the mask that are empty."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from sealrun.compute.compiling import compiled, vary
+from sealrun.compute.kernels.base import Kernel, Mask, Unsupported
+from sealrun.models.transfer import send
+
+_BLOCK = 128
+
+
+class Flex(Kernel):
+    multiple = _BLOCK
+
+    def __init__(self, mask: Mask, device: torch.device) -> None:
+        some, every = _blocks(mask)
+        kinds = some & ~every, every, (some & ~every).T, every.T
+        self.lists = [send(part[None, None], device) for kind in kinds for part in _listed(kind)]
+        self.by_key = [send(values, device) for values in mask.intervals()]
+        self.positions, self.reach = send(mask.intervals()[2, -mask.queries :], device), mask.reach
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        if dropout:
+            raise Unsupported("its attention has dropout")
+        if torch.compiler.is_compiling():
+            return self._attend(query, key, value, scale)
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        vary([(query, 0), (key, 0), (value, 0), *self.varying()])
+        output: Tensor = compiled(Flex._attend)(self, query, key, value, scale)
+        return output
+
+    def varying(self) -> list[tuple[Tensor, int]]:
+        lists = [(tensor, axis) for tensor in self.lists for axis in range(2, tensor.dim())]
+        return lists + [(tensor, 0) for tensor in (*self.by_key, self.positions)]
+
+    def block_mask(self, queries: int, keys: int) -> BlockMask:
+        (first, end, of_keys), of_queries, reach = self.by_key, self.positions, self.reach
+
+        def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            return (first[k] <= q) & (q < end[k]) & (of_queries[q] - of_keys[k] < reach)
+
+        lists: list[Any] = self.lists
+        return BlockMask((queries, keys), *lists, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=sees)  # type: ignore[misc]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        mask = self.block_mask(query.shape[0], key.shape[0])
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        output: Any = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+        result: Tensor = output[0].transpose(0, 1)
+        return result
+
+
+def _blocks(mask: Mask) -> tuple[np.ndarray, np.ndarray]:
+    """[query blocks, key blocks]: where some pair may be seen, and where every pair is."""
+    starts = np.arange(0, mask.queries, _BLOCK)[:, None]
+    positions = mask.positions[-mask.queries :].reshape(-1, _BLOCK)
+    some = (np.maximum(mask.first, starts) < np.minimum(mask.end, starts + _BLOCK)) & (
+        positions.min(1)[:, None] - mask.reach < mask.positions
+    )
+    first, end, lowest = (values.reshape(-1, _BLOCK) for values in (mask.first, mask.end, mask.positions))
+    every = (first.max(1) <= starts) & (starts + _BLOCK <= end.min(1))
+    every &= positions.max(1)[:, None] - mask.reach < lowest.min(1)
+    return some.reshape(len(starts), -1, _BLOCK).any(2), every
+
+
+def _listed(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, its count of blocks, and the columns with those first."""
+    return blocks.sum(1, dtype=np.int32), np.argsort(~blocks, axis=1, kind="stable").astype(np.int32, order="C")

@@ -1,0 +1,123 @@
+"""The CPU's kernel, tiles.c, which the machine's C compiler builds in about a second."""
+
+import ctypes
+import math
+import os
+import shlex
+import subprocess
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sealrun.compute.kernels.base import Kernel, Mask, Unsupported
+from sealrun.plans.cache import cached
+
+_INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]}
+_WIDEST = 256
+
+
+class Tiles(Kernel):
+    multiple = 8  # oneDNN makes and keeps code for each count of rows that it meets
+
+    def __init__(self, mask: Mask, device: torch.device) -> None:
+        _library()
+        self.intervals, self.reach = torch.from_numpy(mask.intervals()), mask.reach
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        width = query.shape[2]
+        if dropout or width % 4 or width > _WIDEST or value.shape[2] != width:
+            raise Unsupported("its attention has dropout" if dropout else "the kernel takes no heads of its width")
+        output: Tensor = _forward(query.float(), key.float(), value.float(), self.intervals, self.reach, scale)[0]
+        return output.to(value.dtype)
+
+    def varying(self) -> list[tuple[Tensor, int]]:
+        return [(self.intervals, 1)]
+
+
+def _compiler(*arguments: str) -> str:
+    command = [*shlex.split(os.environ.get("CC", "cc")), *arguments]
+    try:
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    except OSError as error:
+        raise Unsupported(f"there is no C compiler named {command[0]}") from error
+    except subprocess.CalledProcessError as error:
+        raise Unsupported(f"the C compiler said: {error.stderr.strip()[:200]}") from error
+
+
+@cache
+def compiler_version() -> str:
+    return _compiler("--version").partition("\n")[0]
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    flags = ["-O3", "-shared", "-fPIC", "-fopenmp", *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])]
+
+    def build(folder: Path) -> dict[str, str]:
+        _compiler(*flags, str(Path(__file__).with_suffix(".c")), "-lm", "-o", str(folder / "tiles.so"))
+        return {}
+
+    folder, _ = cached("kernels", [compiler_version(), os.uname().machine, flags], build)
+    return ctypes.CDLL(str(folder / "tiles.so"))
+
+
+class _Job(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in "tokens keys heads key_heads width window threads parts".split()),  # noqa: SIM905
+        ("scale", ctypes.c_double),
+        ("tensors", ctypes.c_void_p * 12),
+    ]
+
+
+def _parts(key: Tensor) -> int:
+    """Enough pieces of work to keep the threads even. Each has a copy of its keys' gradients."""
+    threads = torch.get_num_threads()
+    return math.ceil(2 * threads / key.shape[1]) if threads > 1 else 1
+
+
+def _run(intervals: Tensor, window: int, scale: float, *tensors: Tensor) -> None:
+    """`tensors` are in the order of tiles.c's Job."""
+    tensors = tuple(tensor.contiguous() for tensor in (*intervals, *tensors))
+    (tokens, heads, width), key = tensors[3].shape, tensors[4]
+    sizes = tokens, len(key), heads, key.shape[1], width, window, torch.get_num_threads(), _parts(key)
+    if _library().attend(ctypes.byref(_Job(*sizes, scale, tuple(tensor.data_ptr() for tensor in tensors)))):
+        raise MemoryError
+
+
+@torch.library.custom_op("sealrun::attend", mutates_args=())
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, intervals: Tensor, window: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    results = _forward_shapes(query)
+    _run(intervals, window, scale, query, key, value, *results)
+    return results
+
+
+@torch.library.custom_op("sealrun::attend_backward", mutates_args=())
+def _backward(tensors: list[Tensor], intervals: Tensor, window: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, *_ = tensors
+    to_query, (to_key, to_value) = query.new_empty(query.shape), key.new_zeros((2, _parts(key), *key.shape))
+    _run(intervals, window, scale, *tensors, to_query, to_key, to_value)
+    return to_query, to_key.sum(0), to_value.sum(0)
+
+
+def _forward_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+    ctx.settings = inputs[4:]
+
+
+def _gradients(context: Any, to_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, intervals = context.saved_tensors
+    return *_backward([*tensors, to_output], intervals, *context.settings), None, None, None
+
+
+_forward.register_fake(_forward_shapes)
+_forward.register_autograd(_gradients, setup_context=_remember)
+_backward.register_fake(lambda tensors, *_: tuple(tensor.new_empty(tensor.shape) for tensor in tensors[:3]))

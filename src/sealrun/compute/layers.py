@@ -1,0 +1,55 @@
+"""A model's decoder layers, each made to take its own view of a layout, to run compiled, or to run twice."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sealrun.compute.attention import Layout
+from sealrun.compute.compiling import compiled, vary
+from sealrun.errors import InputError
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """Empty if the model does not keep them in one list."""
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList) and module)
+    return next((layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)), nn.ModuleList())
+
+
+def take_over(model: Any, *, recompute: bool = False) -> None:
+    """With `recompute`, a layer keeps only its input, and runs again in the backward pass."""
+    layers = decoder_layers(model)
+    if recompute and not (layers and model.supports_gradient_checkpointing):
+        raise InputError("This model does not support training.gradient_checkpointing. Set it to false.")
+    for number, layer in enumerate(layers):
+        layer.forward = partial(_recomputed if recompute else _forward, layer, number)
+
+
+def _recomputed(layer: nn.Module, number: int, *arguments: Any, **options: Any) -> Any:
+    forward = partial(_forward, layer, number, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False) if torch.is_grad_enabled() else forward(*arguments)
+
+
+def _forward(layer: nn.Module, number: int, *arguments: Any, layout: Layout | None = None, **options: Any) -> Any:
+    if layout is None:
+        return _own_forward(layer, *arguments, **options)
+    view, forward = layout.view(number), _own_forward
+    if layout.compiles:
+        hidden, *others = arguments
+        # A first layer whose input needs no gradient would be compiled apart from the rest.
+        arguments = hidden if hidden.requires_grad else hidden.detach().requires_grad_(torch.is_grad_enabled()), *others
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]
+        axis = 1 if len(hidden) == 1 else 0  # a tree's tokens, or a batch's rows
+        vary([*((tensor, axis) for tensor in tensors if tensor.shape[:2] == hidden.shape[:2]), *view.varying()])
+        forward = compiled(_own_forward)
+    outputs = forward(layer, *arguments, view=view, **options)
+    layout.keep(number, *view.made)
+    return outputs
+
+
+def _own_forward(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+    return type(layer).forward(layer, *arguments, **options)

@@ -1,0 +1,204 @@
+"""Puts a network on the quickest path that gives what the model's own forward pass gives."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from sealrun.compute.attention import IMPLEMENTATION, layer_windows
+from sealrun.compute.decoding import Decoding
+from sealrun.compute.devices import tuning
+from sealrun.compute.generation import generating
+from sealrun.compute.kernels.base import Unsupported
+from sealrun.compute.layers import decoder_layers, take_over
+from sealrun.compute.linear import tune_linears
+from sealrun.compute.network import PATHS, Network
+from sealrun.compute.passes import Group
+from sealrun.models.loading import context_length
+from sealrun.tokens.sequences import Sequence
+
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+"""Of the error's norm, against that of the expected values."""
+_BRANCHES = [
+    Sequence(ids, list(range(1, len(ids)))) for ids in ([5, 9, 4, 12, 7, 15, 6], [5, 9, 4, 14, 8, 3], [11, 13, 10, 5])
+]
+
+
+class _Results(NamedTuple):
+    logprobs: Tensor
+    gradient: Tensor
+
+
+def settle(
+    network: Network, highest: str, *, generates: bool = False, device: torch.device | None = None
+) -> dict[str, str]:
+    """Tries the paths from `highest` down, and returns why each that it left failed.
+
+    `device` is where a network that now waits on the host will run.
+    """
+    causal_lm, faults = network.causal_lm, {}
+    original, paths = causal_lm.config._attn_implementation, PATHS[PATHS.index(highest) : -1]
+    tune_linears(network, tuned=False)
+    take_over(causal_lm)
+    if paths and (fault := _fault(lambda: _check_trees(network))):
+        faults, paths = {paths[-1]: fault}, ()
+    with first_layers(network, device) if paths else ExitStack():
+        for path in paths:
+            if not (fault := _fault(lambda: _check_path(network, path, generates))):  # noqa: B023
+                break
+            faults[path] = fault
+    network.path = next((path for path in paths if path not in faults), "plain")
+    if network.path == "plain" and causal_lm.config._attn_implementation != original:
+        causal_lm.set_attn_implementation(original)
+    tune_linears(network.eval())
+    return faults
+
+
+def probe_rows(network: Network) -> list[Sequence]:
+    """The same in every process, since the compiler tunes its code for the first size that it meets."""
+    (count, length), draw = tuning(network.device).probe_shape, random.Random(0)
+    length = min(length, context_length(network.causal_lm.config) or length)
+    tokens = range(min(len(network.head.layer.weight), 1000))
+    prefix = draw.choices(tokens, k=length // 2)
+    targets = sorted(range(length - 1, length // 2, -4))
+    return [Sequence(prefix + draw.choices(tokens, k=length - len(prefix)), targets) for _ in range(count)]
+
+
+def _fault(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except Unsupported as error:
+        return str(error)
+    except torch.OutOfMemoryError:  # what else uses the device must not decide a run's path
+        raise
+    except Exception as error:  # an architecture or a compiler can fail in any way, and a simpler path still serves
+        return f"a probe raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return None
+
+
+@torch.no_grad()
+def _check_trees(network: Network) -> None:
+    """Whether the whole model is right on a tree. It is done in fp32, where a small fault cannot pass for rounding."""
+    causal_lm, config = network.causal_lm, network.causal_lm.config.get_text_config()
+    network.windows = layer_windows(config)
+    if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in network.modules()):
+        raise Unsupported("it has recurrent or convolutional layers")
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("longrope", "dynamic")):
+        raise Unsupported("its position encoding depends on the length of the row")
+    if not (causal_lm._supports_attention_backend and decoder_layers(causal_lm)):
+        raise Unsupported("its attention cannot be replaced")
+    with ExitStack() as stack:
+        if network.bf16:
+            stack.callback(setattr, network, "bf16", True)
+            stack.enter_context(_InFloat32())
+        network.eval().path, network.bf16 = "plain", False
+        expected = network(_BRANCHES)
+        causal_lm.set_attn_implementation(IMPLEMENTATION)
+        network.path = "blocks"
+        if not (network(_BRANCHES) - expected).abs().max() <= 1e-3 * expected.std() + 1e-5:
+            raise Unsupported("a probe on a tree gave other results than the model itself")
+        network.key_shapes = [(key.shape[1:], value.shape[1:]) for key, value in network.extend(None, [[0, 0]]).layers]
+
+
+class _InFloat32(TorchFunctionMode):
+    """Each operation gets fp32 copies of its bf16 operands, so the model never has to fit in fp32."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        def widen(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+        arguments, options = tree_map_only(Tensor, widen, (arguments, options or {}))
+        return function(*arguments, **options)
+
+
+def _check_path(network: Network, path: str, generates: bool) -> None:
+    rows, tolerance = probe_rows(network), _TOLERANCES[network.dtype]
+
+    def require_close(what: str, found: Tensor, expected: Tensor, scale: Tensor) -> None:
+        if not (error := (found - expected).norm()) <= tolerance * scale.norm() + 1e-5:
+            raise Unsupported(f"a probe's {what} differed from the model's own by {error / scale.norm():.2%}")
+
+    def run(max_tokens: int) -> _Results:
+        with ExitStack() as stack:
+            for name, value in {"max_tokens": max_tokens, "max_examples": None}.items():
+                stack.callback(setattr, network, name, getattr(network, name))
+                setattr(network, name, value)
+            return _results(network, rows)
+
+    network.train().path = "plain"
+    tune_linears(network, tuned=False)
+    expected = run(1)
+    network.has_dropout = not torch.equal(network(rows[:1]), network(rows[:1]))
+    if network.has_dropout:
+        expected = _results(network.eval(), rows)
+    tune_linears(network)
+    network.path, spread = path, expected.logprobs - expected.logprobs.mean()
+    for max_tokens in (2**30, len(rows[0].ids)):  # as one tree, and below a trunk
+        found = run(max_tokens)
+        require_close("loss", found.logprobs, expected.logprobs, spread)
+        require_close("gradient", found.gradient, expected.gradient, expected.gradient)
+    require_close("held-out loss", torch.cat(network.score(rows)), expected.logprobs, spread)
+    if generates:
+        last = expected.logprobs.view(len(rows), -1)[:, -1]
+        require_close("decoding", _decoded(network, rows), last, spread.std().expand(len(rows)))
+    if network.has_dropout:
+        network.train()
+        run(2**30)
+
+
+def _results(network: Network, rows: list[Sequence]) -> _Results:
+    trained = [weight for weight in network.parameters() if weight.requires_grad]
+    logprobs: dict[int, Tensor] = {}
+    with torch.set_grad_enabled(bool(trained)):
+        for held, found in network.passes([Group([row], place) for place, row in enumerate(rows)]):
+            logprobs.update(zip((group.facts for group in held), found.detach().view(len(held), -1), strict=True))
+            if trained:
+                found.sum().backward()
+    # A sample of each large gradient says as much as the whole, and takes no room.
+    samples = [
+        weight.grad.flatten()[:: weight.numel() // 2**18 | 1].float() for weight in trained if weight.grad is not None
+    ]
+    gradient = torch.cat([*samples, torch.zeros(1, device=network.device)])
+    network.zero_grad()
+    return _Results(torch.cat([logprobs[place] for place in range(len(rows))]), gradient)
+
+
+@torch.no_grad()
+def _decoded(network: Network, rows: list[Sequence]) -> Tensor:
+    """The log-probability of each row's last token, by a decode step."""
+    prompts, length = [ids[:-1] for ids, _ in rows], len(rows[0].ids)
+    with generating(network):
+        trunk = network.extend(None, [prompt[:-1] for prompt in prompts])
+        cache = Decoding(network, trunk, prompts[0][: length // 2 - 1], len(rows), length)
+        cache.admit(trunk, list(range(len(rows))), prompts, [1] * len(rows))
+        return cache.logits().log_softmax(1)[np.arange(len(rows)), [ids[-1] for ids, _ in rows]]
+
+
+@contextmanager
+def first_layers(network: Network, device: torch.device | None) -> Iterator[None]:
+    """The model with only as many layers as hold one of each kind. All layers of a kind run the same code.
+
+    An adapter's zeros are filled meanwhile, since they would hide half of its gradient.
+    """
+    layers, home = decoder_layers(network.causal_lm), network.device
+    shapes = [[(name, weight.shape) for name, weight in layer.named_parameters()] for layer in layers]
+    kinds = list(zip(network.windows, shapes, strict=False))
+    with ExitStack() as undo:
+        undo.callback(setattr, layers, "_modules", layers._modules)
+        layers._modules = dict(islice(layers._modules.items(), max(1, *map(kinds.index, kinds)) + 1))
+        if device and device.type != home.type:
+            undo.callback(network.to, home)
+            network.to(device)
+        draws = torch.Generator().manual_seed(0)
+        for name, weight in network.named_parameters():
+            if "lora_B" in name and not weight.any():
+                undo.callback(weight.detach().zero_)
+                weight.detach().copy_(torch.randn(weight.shape, generator=draws) / 100)
+        yield

@@ -1,0 +1,105 @@
+"""The only code that cuts an update into shares and passes, seeds them, runs backward and sums over the workers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sealrun.plans.plan import Plan
+from sealrun.storage import Json, derive_seed
+from sealrun.training.rules import SynchronousAdamW
+from sealrun.training.workers import Workers
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+Sums = dict[str, float]
+"""The terms of a loss, each summed over all passes and workers. One that no pass gave is 0."""
+_HELD_OUT_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of the whole update, so the same on every worker."""
+
+    loss: float
+    tokens: int
+    """As the rows hold them, before any sharing."""
+    metrics: Json = field(default_factory=dict)
+    logs: dict[str, list[Json]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Work:
+    """An update, or a measurement of held-out rows, as an objective has prepared it."""
+
+    items: Sequence[Any]
+    """What is shared out, in the plan's order. Every worker has the same."""
+    groups: Callable[[Any], list[Any]]
+    """Takes a share of the items. A group is what one loss needs together."""
+    passes: Callable[[list[Any]], Iterator[tuple[list[Any], Tensor]]]
+    """The network's method that takes groups, and gives those of each pass with their outputs."""
+    loss: Callable[[list[Any], Tensor], Mapping[str, Tensor | float]]
+    """Takes what `passes` gives. "loss" is the pass's part of the update's loss; other terms are only summed."""
+    outcome: Callable[[Sums], Outcome] = lambda sums: Outcome(sums["loss"], int(sums["tokens"]))
+
+
+class Executor:
+    """Every worker makes every call. `module` holds all that is trained."""
+
+    def __init__(self, module: nn.Module, plan: Plan, workers: Workers) -> None:
+        self.module, self.plan, self.workers = module, plan, workers
+
+    def update_rule(self) -> SynchronousAdamW:
+        return SynchronousAdamW(dict(self.module.named_parameters()), self.plan.recipe, self.workers)
+
+    def backward(self, step: int, work: Work) -> Sums:
+        """Leaves this worker's part of the gradient."""
+        torch.manual_seed(derive_seed(self.plan.recipe.seed, "dropout", step, self.workers.rank))
+        return _total(self.workers, self.own_terms(work))
+
+    def own_terms(self, work: Work) -> Mapping[str, Tensor | float]:
+        return run_passes(work, self.workers.share(work.items), defaultdict(float))
+
+
+def run_passes(work: Work, items: Sequence[Any], terms: dict[str, Any], weight: float = 1.0) -> dict[str, Any]:
+    """Adds to the gradient, if there is one, and to `terms`. Those stay on the device, so that no pass waits for it."""
+    for groups, outputs in work.passes(work.groups(items)):
+        found: Any = work.loss(groups, outputs) if groups else {"loss": outputs.sum() * 0}
+        if torch.is_grad_enabled():
+            (found["loss"] * weight).backward()
+        for name, term in found.items():
+            terms[name] += term.detach().double() if isinstance(term, Tensor) else term
+    return terms
+
+
+@torch.no_grad()
+def measure(workers: Workers, work: Work) -> Sums:
+    terms: dict[str, Any] = defaultdict(float)
+    for chunk in _chunks(work.items, workers):
+        run_passes(work, workers.share(chunk), terms)
+    return _total(workers, terms)
+
+
+def each(workers: Workers, items: Sequence[Item], make: Callable[[Sequence[Item]], list[Found]]) -> list[Found]:
+    """What `make` gives for every share, in order. A worker has the same share as in the passes over such items."""
+    return [found for share in workers.together(lambda: make(workers.share(items))) for found in share]
+
+
+def each_held_out(workers: Workers, rows: Sequence[int], make: Callable[[Sequence[int]], list[Found]]) -> list[Found]:
+    return [found for chunk in _chunks(rows, workers) for found in each(workers, chunk, make)]
+
+
+def _chunks(items: Sequence[Item], workers: Workers) -> Iterator[Sequence[Item]]:
+    size = _HELD_OUT_AT_ONCE * workers.size
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _total(workers: Workers, terms: Mapping[str, Tensor | float]) -> Sums:
+    sums: Sums = defaultdict(float)
+    for share in workers.gather({name: float(term) for name, term in terms.items()}):
+        for name, term in share.items():
+            sums[name] += term
+    return sums

@@ -1,0 +1,108 @@
+"""A causal LM under training: on its device, on the quickest path that is right, in passes that fit."""
+
+from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Items
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sealrun.compute.devices import first_path, tuning
+from sealrun.compute.layers import take_over
+from sealrun.compute.memory import bytes_per_token, fitting_tokens
+from sealrun.compute.network import PATHS, Network
+from sealrun.compute.passes import Group
+from sealrun.compute.probe import settle
+from sealrun.models.export import save_model
+from sealrun.runs.interfaces import Choices
+from sealrun.tokens.sequences import Sequence
+from sealrun.training.executor import Work
+from sealrun.training.machine import free_memory, hardware
+from sealrun.training.objective import Setting
+from sealrun.training.shards import local
+from sealrun.training.source import HOST, ModelSource
+
+
+class LanguageModel:
+    def __init__(
+        self, setting: Setting, source: ModelSource, tokens: int, *, generates: bool = False, reference: bool = False
+    ) -> None:
+        """`tokens` is about how many an update computes. With `reference`, the untrained model can be asked too."""
+        self.setting, self.source = setting, source
+        recipe, workers = setting.plan.recipe, setting.workers
+        training, runtime, device = recipe.training, recipe.runtime, workers.device
+        compiling = runtime.compile if runtime.engine == "sealrun" else False
+        asked = {"compile": compiling, "device": hardware(device)["device"], "tokens": runtime.max_tokens_per_pass}
+        kept = setting.earlier if setting.earlier and setting.earlier.asked == asked else Choices()
+        sharded = runtime.parallelism == "fsdp" and workers.size > 1
+
+        model = source.load(HOST if sharded else device, bf16=training.bf16)
+        self.network = network = Network(model, bf16=training.bf16, max_examples=runtime.max_examples_per_pass)
+        operations = 6 * model.num_parameters() * tokens * setting.plan.total_updates
+        self._settle(kept.path or first_path(device, compiling, operations), generates)
+        self.frozen = None
+        if reference and not recipe.lora:
+            self.frozen = Network(source.load(device, bf16=training.bf16, frozen=True), bf16=training.bf16)
+            settle(self.frozen, max(network.path, "fused", key=PATHS.index))
+
+        size = runtime.max_tokens_per_pass or kept.pass_tokens or tuning(device).pass_tokens
+        per_token = None if size else bytes_per_token(network, device, recompute=training.gradient_checkpointing)
+        take_over(network.causal_lm, recompute=training.gradient_checkpointing)
+        if sharded:
+            from sealrun.training.sharding import shard
+
+            shard(network, workers, getattr(torch, runtime.gradient_dtype))
+        size = size or min(workers.gather(fitting_tokens(network, per_token, self._spare_memory())))
+        for each in filter(None, (network, self.frozen)):
+            each.max_tokens = size
+        setting.choices = Choices(path=network.path, pass_tokens=size, asked=asked)
+
+    def token_loss(self, items: Items[Any], sequences: Callable[[Any], Iterable[Sequence]], targets: int = 1) -> Work:
+        """The cross-entropy of a share's `sequences`, over `targets`. It counts "tokens" and "targets" too."""
+
+        def loss(groups: list[Group], logprobs: Tensor) -> dict[str, Tensor | float]:
+            tokens = sum(len(group.sequences[0].ids) for group in groups)
+            return {"loss": -logprobs.double().sum() / targets, "tokens": tokens, "targets": len(logprobs)}
+
+        return Work(items, lambda share: [Group([row]) for row in sequences(share)], self.network.passes, loss)
+
+    def reference_logprobs(self, sequences: list[Sequence], temperature: float = 1.0) -> list[Tensor]:
+        if self.frozen is not None:
+            return self.frozen.score(sequences, temperature)
+        with self.network.model.disable_adapter():
+            logprobs = self.network.eval().score(sequences, temperature)
+        self.network.train()
+        return logprobs
+
+    def export(self, folder: Path, weights_sha256: str) -> None:
+        source, plan, workers = self.source, self.setting.plan, self.setting.workers
+        # TRL's trainers edit the model's configuration.
+        model = source.restored(self.network.model, workers, altered=plan.recipe.runtime.engine != "sealrun")
+        if workers.rank == 0:
+            save_model(model, source.tokenizer, source.stop_ids, folder, plan=plan, weights_sha256=weights_sha256)
+
+    def _settle(self, highest: str, generates: bool) -> None:
+        """All workers take one path."""
+        setting, faults = self.setting, dict[str, str]()
+        while True:
+            own = settle(self.network, highest, generates=generates, device=setting.workers.device)
+            paths, found = zip(*setting.workers.gather((self.network.path, own)), strict=True)
+            faults |= {path: fault for each in found for path, fault in each.items()}
+            highest = max(paths, key=PATHS.index)
+            if len(set(paths)) == 1:
+                break
+        if faults and highest == "plain":
+            setting.notify(
+                "plain_path", f"This model's rows share no prefix, and go one at a time: {faults['blocks']}."
+            )
+        elif faults:
+            why = "; ".join(f"{path}: {fault}" for path, fault in faults.items())
+            setting.notify("simpler_path", f'The run takes the path "{highest}", since quicker ones failed ({why}).')
+
+    def _spare_memory(self) -> int:
+        """Less what the update rule will take: for each trained weight a gradient, two moments and a rounded copy."""
+        trained = sum(local(weight).nbytes for weight in self.network.parameters() if weight.requires_grad)
+        decentralized = self.setting.plan.recipe.decentralized
+        copies = 5 * decentralized.models_per_rank(self.setting.workers.size) if decentralized else 4
+        return free_memory(self.setting.workers.device) - copies * trained

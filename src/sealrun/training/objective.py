@@ -1,0 +1,63 @@
+"""What the loop asks of an objective."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from sealrun.plans.inputs import Inputs
+from sealrun.plans.plan import Plan
+from sealrun.runs.interfaces import Choices, Notify
+from sealrun.storage import Json
+from sealrun.training.executor import Work
+from sealrun.training.workers import Workers
+
+
+@dataclass
+class Setting:
+    plan: Plan
+    inputs: Inputs
+    workers: Workers
+    earlier: Choices | None
+    """What the last start settled on."""
+    notify: Notify
+    choices: Choices = Choices()  # noqa: RUF009 (it is frozen)
+    """What this start settles on."""
+
+    def note(self, kind: str, message: str) -> None:
+        """Says something about the plan, at the run's first start only."""
+        if self.earlier is None:
+            self.notify(kind, message)
+
+
+class Objective(ABC):
+    """Every worker makes every call."""
+
+    module: nn.Module
+    """Holds all that is trained, on the worker's device."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.plan, self.inputs, self.workers = setting, setting.plan, setting.inputs, setting.workers
+        self.totals: dict[str, int] = {}
+        """Counts over the updates so far, which each checkpoint keeps, and result.json shows."""
+
+    @abstractmethod
+    def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
+        """`rows` and the loss's denominator are those of the whole update."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]:
+        """Metrics over all the held-out rows, with their count as eval_rows."""
+
+    @abstractmethod
+    def export(self, folder: Path, weights_sha256: str) -> None:
+        """Rank 0 writes the model."""
+
+    def epoch_length(self, stage: int) -> int:
+        """How many rows a stage draws from."""
+        return self.plan.stages[stage].rows
+
+    def summary(self) -> Json:
+        """What it adds to result.json."""
+        return {}
