@@ -35,12 +35,11 @@ def pin(repo: str, revision: str | None, *, kind: Kind, allow_download: bool) ->
             raise _not_cached(f'The {kind} {repo} at "{revision}"')
         return cached
     try:
-        commit = _ask(repo, revision, kind)["commit"]
+        return str(_ask(repo, revision, kind)["commit"])
     except _Unreachable:
         if cached is None:
             raise
         return cached
-    return str(commit)
 
 
 def list_files(repo: str, commit: str, *, kind: Kind, allow_download: bool) -> list[str]:

@@ -11,14 +11,7 @@ from sealrun.usercode import UserFunction
 class Section(BaseModel):
     """Strict and frozen: no unknown keys, no booleans or NaN for numbers, no coerced strings."""
 
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        strict=True,
-        allow_inf_nan=False,
-        defer_build=True,
-        use_attribute_docstrings=False,
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
 
 
 def absolute(path: Path) -> Path:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from sealrun.errors import InputError, near_miss
+from sealrun.errors import InputError, SealrunError, near_miss
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class UserFunction:
         """The `sha256` that `load` will give. Checks the file without executing it."""
         return hashlib.sha256(self._source()).hexdigest()
 
-    def load(self) -> "LoadedFunction":
+    def load(self, failure: type[SealrunError] = InputError) -> "LoadedFunction":
+        """Executes the file, and raises `failure` if that raises."""
         source = self._source()
         sha256 = hashlib.sha256(source).hexdigest()
         # Compiled from the hashed bytes: an import could pick up a stale .pyc or a later edit.
@@ -51,7 +52,7 @@ class UserFunction:
             with redirect_stdout(sys.stderr):  # stdout belongs to --json
                 exec(compile(source, str(self.file), "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
-            raise InputError(f"Loading {self} raised {self.describe(error)}. Correct the file.") from error
+            raise failure(f"Loading {self} raised {self.describe(error)}. Correct the file.") from error
         if not callable(function := vars(module).get(self.name)):
             raise InputError(
                 f'{self.file}: "{self.name}" is not a function. Name a function at the top level of the file.'

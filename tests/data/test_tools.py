@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from sealrun.data.tools import call_problem, load_tools
+from sealrun.data.tools import Toolbox, load_tools
 from sealrun.errors import InputError
 
 SCHEMA = {
@@ -94,6 +94,10 @@ def test_arguments_load_as_objects_or_strings_and_nothing_is_escaped_twice(load)
     assert json.dumps(arguments_of(rows)) == json.dumps([quoted, quoted, quoted, written[3]])
     (note,) = rows.notes
     assert "1 (first at train.jsonl, line 4: \"weather.days\": '2' is not of type 'integer')" in note
+
+
+def call_problem(call, tools):
+    return Toolbox(tools).unknown(call) or Toolbox(tools).misfit(call)
 
 
 @pytest.mark.parametrize(

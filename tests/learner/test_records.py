@@ -1,4 +1,5 @@
 import json
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -6,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from sealrun.errors import SealrunError
 from sealrun.learner import outputs
 from sealrun.learner.home import find_home
-from sealrun.learner.records import Result, read_rounds
+from sealrun.learner.records import Result, get_snapshot, read_rounds
 from sealrun.learner.status import learner_status
-from sealrun.learner.store import open_store
+from sealrun.learner.store import RECORDS, open_store
 
 KINDS = {
-    "freeze": outputs.Frozen,
     "export": outputs.Export,
     "evaluate": outputs.Evaluation,
     "dev": outputs.Evaluation,
@@ -48,9 +49,23 @@ def test_the_status_shows_stored_records_as_they_are_stored(home):
 def test_stored_outputs_lose_nothing_to_their_types(home):
     with open_store(find_home(home)) as store, store.reading() as db:
         steps = [(round, step, step.partition("-")[0]) for round in read_rounds(db) for step in round.receipts]
-    assert {kind for _, _, kind in steps} == KINDS.keys()
+    assert {kind for _, _, kind in steps} == {"freeze", *KINDS}
     for round, step, kind in steps:
-        assert round.get(step, KINDS[kind]).to_json() == round.receipts[step].outputs
+        stored = round.receipts[step].outputs
+        if kind == "freeze":
+            assert stored and {part: outputs.Holdout(**each).to_json() for part, each in stored.items()} == stored
+        else:
+            assert Result(outputs=round.get(step, KINDS[kind])).outputs == stored
+
+
+def test_a_snapshot_that_has_lost_a_part_is_refused(home, tmp_path):
+    copy = shutil.copytree(home, tmp_path / "home", symlinks=True)
+    with open_store(find_home(copy)) as store, store.writing() as db:
+        hashes = read_rounds(db)[0].snapshot
+        assert get_snapshot(db, hashes).recipe.method == "sft"
+        db.execute(RECORDS.delete().where(RECORDS.c.hash == hashes["tools"]))
+        with pytest.raises(SealrunError, match=f"record {hashes['tools']} is missing"):
+            get_snapshot(db, hashes)
 
 
 @pytest.mark.parametrize(

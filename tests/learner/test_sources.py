@@ -56,6 +56,14 @@ def test_a_generator_that_raises_adds_nothing(established):
     assert len(established.status()["batches"]) == 1
 
 
+def test_a_generator_whose_file_raises_is_a_failure_and_no_wrong_input(established):
+    (established.folder / "more.py").write_text("def rows(): ...\nraise KeyError('gone')")
+    established.set({"generator": {"function": "more.py:rows"}})
+    with pytest.raises(SealrunError, match=r"more\.py:rows raised KeyError at .*line 2") as caught:
+        commands.add(established.file, None, "generator")
+    assert caught.value.exit_status == 1
+
+
 def test_the_teacher_writes_model_labelled_rows_and_sees_the_tools_but_no_row(tmp_path, chat_server, monkeypatch):
     monkeypatch.setenv("TEACHER_KEY", "dummy-key")
     with chat_server(examples()) as server:

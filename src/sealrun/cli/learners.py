@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -24,8 +25,6 @@ _SHOWN = 10
 
 @learner.callback()
 def _require_extra() -> None:
-    from importlib.util import find_spec
-
     with needs_extra("learner", "A learner"):
         if find_spec("dbos") is None:
             raise ModuleNotFoundError(name="dbos")

@@ -115,7 +115,7 @@ class _Watched:
 
 
 def _build(readers: list[Context], shape: Shape[Any], watched: _Watched, path: Path) -> None:
-    with path.open("wb") as file:
+    with path.open("w+b") as file:
         writer = IndexWriter(file)
         try:
             summary = Scan(readers, shape, writer).run()

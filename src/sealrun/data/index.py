@@ -11,8 +11,9 @@ import struct
 import weakref
 import zlib
 from collections.abc import Iterator
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from sealrun.errors import SealrunError
 from sealrun.storage import Json
@@ -34,32 +35,23 @@ class Entry(NamedTuple):
 
 
 class IndexWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._hash = file, hashlib.sha256()
-        self._pending, self._entries = bytearray(), bytearray()
+    def __init__(self, file: BufferedRandom) -> None:
+        self._file, self._entries = file, bytearray()
         self._offset = self.rows = 0
 
     def add(self, data: bytes, file: int, line: int, key: int, prompt: int) -> None:
         self._entries += _ENTRY.pack(self._offset, len(data), zlib.crc32(data), file, line, key, prompt)
-        self._pending += data
-        self._offset += len(data)
+        self._offset += self._file.write(data)
         self.rows += 1
-        if len(self._pending) > _PIECE:
-            self._write(self._pending)
-            self._pending.clear()
 
     def entry(self, number: int) -> Entry:
         return Entry(*_ENTRY.unpack_from(self._entries, number * _ENTRY.size))
 
     def finish(self, summary: Json) -> None:
         text = json.dumps(summary | {"format": FORMAT, "rows": self.rows, "entries": self._offset}).encode()
-        for part in (self._pending, self._entries, text):
-            self._write(part)
-        self._file.write(_END.pack(len(text), self._hash.digest()))
-
-    def _write(self, data: bytes | bytearray) -> None:
-        self._file.write(data)
-        self._hash.update(data)
+        self._file.writelines([self._entries, text])
+        self._file.seek(0)
+        self._file.write(_END.pack(len(text), hashlib.file_digest(self._file, "sha256").digest()))
 
 
 class Index:

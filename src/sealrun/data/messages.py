@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sealrun.data.records import RowError, kind_of, parse_json, quoted
+from sealrun.data.records import RowError, kind_of, parse_json, quoted, unwrapped
 from sealrun.storage import Json
 
 _ROLES = {
@@ -18,8 +18,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 def read_messages(value: Any, field: str) -> tuple[list[Json], list[int]]:
     """The messages, and the places of the assistant turns that are not switched off."""
-    if isinstance(value, str):
-        value = parse_json(value, field)
+    value = unwrapped(value, field)
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list) or not value:
@@ -127,8 +126,7 @@ def _other_fields(rest: Json, role: str) -> Json:
 
 def read_calls(value: Any, field: str) -> list[Json]:
     """One call or a list of them, in any common spelling, as OpenAI's `tool_calls`."""
-    if isinstance(value, str):
-        value = parse_json(value, field)
+    value = unwrapped(value, field)
     if not isinstance(value, list):
         return [_call(value, field)]
     return [_call(item, f"{field}[{place}]") for place, item in enumerate(value)]

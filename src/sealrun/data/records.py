@@ -31,6 +31,11 @@ def parse_json(text: str, field: str = "the row") -> Any:
     return value
 
 
+def unwrapped(value: Any, field: str) -> Any:
+    """Tables and some exporters hold a list or an object as a string of JSON."""
+    return parse_json(value, field) if isinstance(value, str) else value
+
+
 def undecodable(text: str) -> RowError:
     """Files are decoded with "surrogateescape", so that a bad byte can be blamed on its own row."""
     bad = next(character for character in text if "\ud800" <= character <= "\udfff")

@@ -7,7 +7,7 @@ from typing import Any
 from sealrun.data.messages import read_messages, read_text
 from sealrun.data.prompts import prompt_keys
 from sealrun.data.reading import Context, Parsed, Shape, column_mapping, parse_record
-from sealrun.data.records import RowError, parse_json, quoted
+from sealrun.data.records import RowError, parse_json, quoted, unwrapped
 from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings
 from sealrun.data.tools import Toolbox, as_tools
@@ -168,9 +168,7 @@ def _with_system(
 
 
 def _alpaca_prompt(instruction: Any, record: Json) -> tuple[list[Json], list[int]]:
-    history = record.pop("history", None) or []
-    if isinstance(history, str):
-        history = parse_json(history, "history")
+    history = unwrapped(record.pop("history", None) or [], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("history is not a list of pairs. Write [[instruction, output], ...].")
     messages: list[Json] = []

@@ -11,7 +11,7 @@ from sealrun.data.audio import Sound, read_sound
 from sealrun.data.messages import read_text
 from sealrun.data.prompts import short_hash
 from sealrun.data.reading import Context, Parsed, Shape
-from sealrun.data.records import RowError, kind_of, parse_json, quoted
+from sealrun.data.records import RowError, kind_of, quoted, unwrapped
 from sealrun.data.timing import Mark, frame_budget, marks_of
 from sealrun.storage import Json, hash_value
 
@@ -80,7 +80,7 @@ class Spoken(Shape[Utterance]):
             if field == "reference":
                 prompt[field] = self._reference(value, context, files)
             elif field == "timing":
-                prompt["marks"] = marks_of(_unwrapped(value, field), clip["seconds"])
+                prompt["marks"] = marks_of(unwrapped(value, field), clip["seconds"])
             else:
                 prompt[field] = read_text(value, field).strip()
         unused = [name for name in self.columns[4:] if record.get(name) and name not in self.fields]
@@ -120,7 +120,7 @@ class Spoken(Shape[Utterance]):
                 f"the codes are of the codec {quoted(record['codec'], 120)}, and the plan's is {self.codes.names[-1]}. "
                 "Set speech.codec to theirs, or give the audio without codes."
             )
-        clip = self._ready(_unwrapped(record["codes"], "codes"), "codes")
+        clip = self._ready(unwrapped(record["codes"], "codes"), "codes")
         if "audio" in record:
             heard = self._recording(record["audio"], "audio", context, files)
             if abs(heard["frames"] - clip["frames"]) > _FRAMES_OF_SLACK:
@@ -133,7 +133,7 @@ class Spoken(Shape[Utterance]):
 
     def _reference(self, value: Any, context: Context, files: Json) -> Json:
         if isinstance(value, list) or (isinstance(value, str) and value.startswith("[[")):
-            return self._ready(_unwrapped(value, "reference"), "reference")
+            return self._ready(unwrapped(value, "reference"), "reference")
         return self._recording(value, "reference", context, files)
 
     def _recording(self, name: Any, column: str, context: Context, files: Json) -> Json:
@@ -161,11 +161,6 @@ class Spoken(Shape[Utterance]):
                 f"{size - 1:,}. Set speech.codec to the codec that made them."
             )
         return {"frames": len(codes), "seconds": len(codes) / self.codes.frame_rate, "codes": codes}
-
-
-def _unwrapped(value: Any, column: str) -> Any:
-    """A table's cell holds a list as JSON."""
-    return parse_json(value, column) if isinstance(value, str) else value
 
 
 def _stamp(path: Path) -> list[Any]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sealrun.data.readers import open_text
-from sealrun.data.records import MAX_ROW_CHARACTERS, RowError, kind_of, parse_json, quoted
+from sealrun.data.records import MAX_ROW_CHARACTERS, RowError, kind_of, parse_json, quoted, unwrapped
 from sealrun.errors import InputError, near_miss
 from sealrun.storage import Json
 
@@ -32,8 +32,7 @@ def load_tools(path: str | Path) -> list[Json]:
 
 def as_tools(value: Any) -> list[Json]:
     """A tool that is in OpenAI's format stays as written, since the order of its keys reaches the prompt."""
-    if isinstance(value, str):
-        value = parse_json(value, "tools")
+    value = unwrapped(value, "tools")
     if isinstance(value, dict):
         value = value.get("result", value)
     if isinstance(value, dict):
@@ -50,8 +49,7 @@ def as_tools(value: Any) -> list[Json]:
 
 
 def _tool(item: Any, field: str) -> Json:
-    if isinstance(item, str):
-        item = parse_json(item, field)
+    item = unwrapped(item, field)
     function = item.get("function", item) if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise RowError(f'{field} has no name. Write {{"type": "function", "function": {{"name": ..., ...}}}}.')
@@ -109,12 +107,6 @@ class Toolbox:
         if error is None:
             return None
         return f"{quoted('.'.join(map(str, [call['name'], *error.path])))}: {error.message[:120]}"
-
-
-def call_problem(call: Json, tools: list[Json]) -> str | None:
-    """Anything that is wrong with a call: its tool, its arguments' names, or their values."""
-    toolbox = Toolbox(tools)
-    return toolbox.unknown(call) or toolbox.misfit(call)
 
 
 def _plainly_fits(arguments: Json, schema: Json) -> bool:

@@ -39,9 +39,7 @@ def add(path: Path, file: Path | None, origin: str | None = None) -> Json:
     with open_store(make_home(settings)) as store:
         take_in_recipe(store, snapshot)
         if not file and (source := sources[origin]):
-            with store.reading() as db:
-                batch = pool.last_batch(db) + 1
-            fetched = fetch_rows(snapshot, origin, source.rows or 100, batch)
+            fetched = fetch_rows(store, snapshot, origin, source.rows or 100)
             arrivals, name = fetched.arrivals, fetched.source
         with store.writing() as db:
             result = take_in(db, arrivals, origin, name, settings.holdouts.reserve_share)
@@ -69,9 +67,7 @@ def approve(path: Path, *, decline: bool = False) -> Json:
             if not decline:
                 _swap(db, round.pointer_version, round, "approval")
             outcome = "declined" if decline else "promoted"
-            add_receipt(
-                db, round, Step(APPROVAL, APPROVAL, ["conclude"]), Result(outputs=Conclusion(outcome=outcome).to_json())
-            )
+            add_receipt(db, round, Step(APPROVAL, APPROVAL, ["conclude"]), Result(outputs=Conclusion(outcome=outcome)))
     return {"round": round.number, "outcome": outcome, "promoted": not decline}
 
 

@@ -10,7 +10,7 @@ from sealrun.data.records import RowError
 from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import PROMPTS, TARGETS, to_record, to_row
-from sealrun.data.tools import call_problem
+from sealrun.data.tools import Toolbox
 from sealrun.learner.settings import Snapshot
 from sealrun.plans.methods.table import spec_of
 from sealrun.scoring.scorers import load_scorer
@@ -26,6 +26,16 @@ class Arrival:
     """The key of the prompt that the row is scored on."""
     earlier_prompts: list[str] = field(default_factory=list)
     """The keys of the prompts that its earlier turns answer, trained or not: training on it shows those too."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What the generator or the teacher gave."""
+
+    arrivals: list[Arrival]
+    source: str
+    model: Json | None = None
+    tokens: int = 0
 
 
 class Curator:
@@ -67,8 +77,8 @@ class Curator:
 
     def _problem(self, row: Row) -> str | None:
         if tools := row.tools or self.tools:
-            row = replace(row, tools=tools)
+            row, toolbox = replace(row, tools=tools), Toolbox(tools)
             for call in (call for turn in row.trained for call in row.messages[turn].get("tool_calls", ())):
-                if problem := call_problem(call["function"], tools):
+                if problem := toolbox.unknown(call["function"]) or toolbox.misfit(call["function"]):
                     return problem
         return self.scorer.check(row) if self.scorer else None

@@ -19,6 +19,7 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pointer
 from sealrun.learner.child import Supervisor, failure
 from sealrun.learner.leases import Lease
+from sealrun.learner.outputs import as_stored
 from sealrun.learner.records import Result, Round, add_receipt, read_round
 from sealrun.learner.steps.actions import ACTIONS
 from sealrun.learner.steps.task import Paused, Task
@@ -175,15 +176,15 @@ class Worker:
     def _work(self, sequence: int, step: str) -> Result:
         with self.store.reading() as db:
             round = read_round(db, sequence)
-        action, home = ACTIONS[round.step(step).action], self.store.home
+        action = ACTIONS[round.step(step).action]
         if not action.needed(round):
             return Result(outcome="not_needed")
         if action.work is None:
             return Result()
-        folder = home.folder / "rounds" / round.id / step / uuid.uuid4().hex[:8]
+        folder = f"rounds/{round.id}/{step}/{uuid.uuid4().hex[:8]}"
         started = time.monotonic()
-        result = self._supervisor.run(sequence, step, folder, self._still_wanted)
-        return result.but(seconds=time.monotonic() - started, folder=home.relative(folder))
+        result = self._supervisor.run(sequence, step, self.store.home.folder / folder, self._still_wanted)
+        return result.but(seconds=time.monotonic() - started, folder=folder)
 
     def _still_wanted(self) -> bool:
         DBOS.set_event("beat", None)  # raises once the step has another owner
@@ -198,7 +199,7 @@ class Worker:
             if commit and result.outcome == "done":
                 try:
                     with db.begin_nested():
-                        result = result.but(outputs=result.outputs | commit(db, task, result).to_json())
+                        result = result.but(outputs=result.outputs | as_stored(commit(db, task, result)))
                 except DBAPIError:
                     raise
                 except Exception as error:

@@ -27,17 +27,9 @@ class Home:
     database: str | None
     """A PostgreSQL URL, or None for SQLite."""
 
-    @property
-    def champion(self) -> Path:
-        return self.folder / "champion"
-
     def setting_up(self) -> FileLock:
         """Held while tables are made or migrated, which two processes must not do at once."""
         return _lock(self.folder)
-
-    def relative(self, path: Path) -> str:
-        """Records name files from the home, so that it can be moved."""
-        return path.relative_to(self.folder).as_posix()
 
 
 def without_password(url: str) -> str:

@@ -23,6 +23,10 @@ class Record(BaseModel):
         return self.model_validate(self.to_json() | changes)
 
 
+def as_stored(outputs: Record | Json) -> Json:
+    return outputs.to_json() if isinstance(outputs, Record) else outputs
+
+
 class Lines(Record):
     """A JSONL file, named from the home."""
 
@@ -53,21 +57,11 @@ class Intake(Record):
     refused: int
 
 
-class Sanity(Record):
-    sanity: Lines | None = None
-
-
 class Holdout(Record):
     rows: int
     sha256: str
     origins: dict[str, int]
     taken_from: str | None = None
-
-
-class Frozen(Record):
-    dev: Holdout | None = None
-    test: Holdout | None = None
-    sanity: Holdout | None = None
 
 
 class Built(Record):
@@ -89,10 +83,17 @@ class Trained(Record):
     dropped_rows: int | None = None
 
 
-class Candidate(Record):
-    candidate: str
-    strategy: str
-    search: Json
+class Arguments(Record):
+    """Of a step."""
+
+    candidate: str = ""
+    strategy: str = ""
+    search: Json = {}
+    source: str = ""
+    rows: int = 0
+
+
+class Candidate(Arguments):
     dev: float | None
 
 

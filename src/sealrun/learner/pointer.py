@@ -24,13 +24,9 @@ def history(db: Db) -> list[Move]:
     return [Move(**body) for body in bodies(db, POINTER.select().order_by(POINTER.c.version))]
 
 
-def version(db: Db) -> int:
-    return len(history(db))
-
-
 def swap(db: Db, expected: int, model: Round, action: str) -> bool:
     """Points at a round's model, if the pointer is still at version `expected`."""
-    if version(db) != expected:
+    if len(history(db)) != expected:
         return False
     target = {"model": model.sequence, "round": model.number, "export": model.export.export}
     move = Move(version=expected + 1, action=action, time=timestamp(), **target)
@@ -57,7 +53,7 @@ def set_link(store: Store) -> None:
     A process may freeze anywhere in here and wake after the pointer has moved. So it makes its new link first and
     reads the pointer again, and whoever handles a later version deletes that link: a stale rename finds nothing.
     """
-    link = store.home.champion
+    link = store.home.folder / "champion"
     if link.exists() and not link.is_symlink():
         raise InputError(f"{link} must be the learner's link, and is a file or a folder. Move it away.")
     while entry := _read(store):

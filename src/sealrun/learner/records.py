@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import sqlalchemy as sa
+from pydantic import BeforeValidator
 
 from sealrun.errors import SealrunError
-from sealrun.learner.outputs import Conclusion, Evaluation, Export, Record, Scored, Selection
+from sealrun.learner.outputs import Arguments, Conclusion, Evaluation, Export, Record, Scored, Selection, as_stored
 from sealrun.learner.settings import Snapshot
 from sealrun.learner.store import FORMAT, RECEIPTS, RECORDS, ROUNDS, TICKS, Db, next_number
 from sealrun.plans.environment import current_environment
@@ -47,26 +48,22 @@ def bodies(db: Db, query: sa.Select[Any]) -> Iterator[Json]:
         yield body | {"hash": row.hash}
 
 
-def put(db: Db, value: Json) -> str:
-    """Stores a value under its hash. The same value again changes nothing."""
-    digest = hash_value({"format": FORMAT, "value": value})
-    if db.scalar(sa.select(RECORDS.c.hash).where(RECORDS.c.hash == digest)) is None:
-        append(db, RECORDS, {"value": value})
-    return digest
-
-
-def get(db: Db, digest: str) -> Json:
-    for body in bodies(db, RECORDS.select().where(RECORDS.c.hash == digest)):
-        return dict(body["value"])
-    raise SealrunError(f"The learner's record {digest} is missing. Restore the database from a copy.")
-
-
 def put_snapshot(db: Db, snapshot: Snapshot) -> dict[str, str]:
-    return {name: put(db, part) for name, part in snapshot.to_json().items()}
+    """Stores each part under its hash, unless it is there already."""
+    hashes = {}
+    for name, value in snapshot.to_json().items():
+        hashes[name] = hash_value({"format": FORMAT, "value": value})
+        if db.scalar(sa.select(RECORDS.c.hash).where(RECORDS.c.hash == hashes[name])) is None:
+            append(db, RECORDS, {"value": value})
+    return hashes
 
 
 def get_snapshot(db: Db, hashes: dict[str, str]) -> Snapshot:
-    return Snapshot.from_json({name: get(db, digest) for name, digest in hashes.items()})
+    query = RECORDS.select().where(RECORDS.c.hash.in_(hashes.values()))
+    values = {body["hash"]: body["value"] for body in bodies(db, query)}
+    if missing := [digest for digest in hashes.values() if digest not in values]:
+        raise SealrunError(f"The learner's record {missing[0]} is missing. Restore the database from a copy.")
+    return Snapshot.from_json({name: values[digest] for name, digest in hashes.items()})
 
 
 class Privacy(Record):
@@ -93,14 +90,6 @@ def last_ticks(db: Db, count: int) -> list[Tick]:
     return [Tick(**body) for body in bodies(db, TICKS.select().order_by(TICKS.c.number.desc()).limit(count))][::-1]
 
 
-class Arguments(Record):
-    candidate: str = ""
-    strategy: str = ""
-    search: Json = {}
-    source: str = ""
-    rows: int = 0
-
-
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -112,7 +101,7 @@ class Step:
 class Result(Record):
     """What a step came to. DBOS keeps it between the step's work and its commit."""
 
-    outputs: Json = {}
+    outputs: Annotated[Json, BeforeValidator(as_stored)] = {}
     """One of the records in outputs.py, as it is stored."""
     model: Json | None = None
     tokens: int = 0
@@ -161,9 +150,8 @@ class Round(Record):
     @property
     def in_order(self) -> list[Receipt]:
         """The receipts, in the order of the steps."""
-        return [
-            self.receipts[name] for name in (*(step.name for step in self.steps), APPROVAL) if name in self.receipts
-        ]
+        names = [*(step.name for step in self.steps), APPROVAL]
+        return [self.receipts[name] for name in names if name in self.receipts]
 
     @property
     def failures(self) -> list[Receipt]:
@@ -237,9 +225,8 @@ def add_receipt(db: Db, round: Round, step: Step, result: Result) -> None:
         finished=timestamp(),
         **dict(result),
     )
-    round.receipts[step.name] = Receipt(
-        **append(db, RECEIPTS, receipt.to_json(), sequence=round.sequence, step=step.name)
-    )
+    stored = append(db, RECEIPTS, receipt.to_json(), sequence=round.sequence, step=step.name)
+    round.receipts[step.name] = Receipt(**stored)
     if result.outcome in ("failed", "skipped"):
         problem, remedy = f"It needs {step.name}, which did not succeed.", f"See the receipt of {step.name}."
         for other in round.steps:

@@ -1,7 +1,8 @@
 """Lays a round out as steps with dependencies."""
 
 from sealrun.learner.history import History
-from sealrun.learner.records import Arguments, Step
+from sealrun.learner.outputs import Arguments
+from sealrun.learner.records import Step
 from sealrun.learner.settings import Settings
 from sealrun.learner.trigger import Decision
 

@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from sealrun.learner.chat import complete
+from sealrun.learner.curation import Arrival, Curator, Delivery
 from sealrun.learner.settings import Teacher
 from sealrun.storage import Json, derive_seed
 
@@ -19,18 +19,12 @@ Reply with one JSON object on each line and nothing else, in this form:
 {{"request": "what the user says", "name": "{name}", "arguments": {{}}}}"""
 
 
-@dataclass
-class Lesson:
-    records: list[Json] = field(default_factory=list)
-    unreadable: list[str] = field(default_factory=list)
-    tokens: int = 0
-
-
-def ask_teacher(teacher: Teacher, tools: list[Json], count: int, seed: int) -> Lesson:
+def ask_teacher(teacher: Teacher, tools: list[Json], count: int, seed: int, curator: Curator) -> Delivery:
     """Asks about the tools in turn, for up to twice the requests that `count` rows should take."""
-    lesson, each = Lesson(), min(_PER_REQUEST, math.ceil(count / len(tools)))
+    records: list[Json] = []
+    unreadable, tokens, each = [], 0, min(_PER_REQUEST, math.ceil(count / len(tools)))
     for request in range(2 * math.ceil(count / each)):
-        if (wanted := min(each, count - len(lesson.records))) <= 0:
+        if (wanted := min(each, count - len(records))) <= 0:
             break
         name = tools[(seed + request) % len(tools)]["function"]["name"]
         prompt = _PROMPT.format(tools=json.dumps(tools, ensure_ascii=False), count=wanted, name=name)
@@ -39,13 +33,15 @@ def ask_teacher(teacher: Teacher, tools: list[Json], count: int, seed: int) -> L
             "messages": [{"role": "user", "content": f"{prompt}\n\n{teacher.instructions or ''}".strip()}],
             "seed": derive_seed(seed, request) % 2**31,
         }
-        message, tokens = complete(teacher.url, body, teacher.api_key_env)
+        message, used = complete(teacher.url, body, teacher.api_key_env)
         text = str(message.get("content") or "")
-        found = list(_examples(text))
-        lesson.records += found[:wanted]
-        lesson.unreadable += [] if found else [text]
-        lesson.tokens += tokens
-    return lesson
+        if found := list(_examples(text)):
+            records += found[:wanted]
+        else:
+            unreadable.append(Arrival("teacher", text, "the teacher's reply holds no example"))
+        tokens += used
+    model = {"name": teacher.model, "url": teacher.url}
+    return Delivery(curator.parse(records, "teacher") + unreadable, teacher.model, model, tokens)
 
 
 def _examples(text: str) -> Iterator[Json]:

@@ -79,9 +79,9 @@ def side_by_side(*charts: Block) -> Block:
     return Markup('<div class="charts">{}</div>').format(_join(charts)) if any(charts) else None
 
 
-def code(value: object) -> Markup:
+def code(value: str | None) -> Block:
     """For hashes, paths and commands."""
-    return Markup("<code>{}</code>").format(value)
+    return Markup("<code>{}</code>").format(value) if value else None
 
 
 def text(value: object) -> str:

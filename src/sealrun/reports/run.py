@@ -149,15 +149,12 @@ def _events(events: list[Json]) -> Iterator[Block]:
 
 
 def _provenance(plan: Json, status: Status) -> Iterator[Block]:
-    hashes = {
-        "Plan id": status.plan_id,
-        "Initial weights": status.initial_weights_sha256,
-        "Final weights": status.weights_sha256,
-    }
     definition, environment = plan.get("definition", {}), status.environment or plan.get("environment", {})
     yield facts(
-        {name: code(digest) for name, digest in hashes.items() if digest}
-        | {
+        {
+            "Plan id": code(status.plan_id),
+            "Initial weights": code(status.initial_weights_sha256),
+            "Final weights": code(status.weights_sha256),
             "Sealrun's source": code(environment.get("sealrun_source")),
             "Method": definition.get("method"),
             "Seed": str(definition["seed"]) if "seed" in definition else None,

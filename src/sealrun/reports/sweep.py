@@ -188,7 +188,7 @@ def _provenance(sweep: Sweep, summary: Json, found: Findings) -> Iterator[Block]
     yield facts(
         {
             "Sweep id": code(summary["sweep_id"]),
-            "Confirms the sweep": protocol.confirms and code(protocol.confirms),
+            "Confirms the sweep": code(protocol.confirms),
             "Sealrun's source": code(environment.pop("sealrun_source", None)),
             "Libraries": ", ".join(f"{name} {version}" for name, version in environment.items()),
             "Selects by": f"{protocol.metric} ({protocol.goal})",

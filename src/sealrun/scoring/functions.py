@@ -58,11 +58,9 @@ class FunctionScorer(Scorer):
     def _score(self, row: Row, value: Any) -> Score:
         if value is None:
             return Score(None)
-        try:
+        with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(value):
                 return Score(float(value))
-        except (TypeError, ValueError, OverflowError):
-            pass
         raise self._failure(row.place, f"returned {reprlib.repr(value)}, which is neither a finite number nor None")
 
     def _failure(self, place: str, problem: str) -> SealrunError:

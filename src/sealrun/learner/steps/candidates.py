@@ -9,7 +9,6 @@ from sealrun.learner.outputs import Built, Candidate, Evaluation, Selection, Tra
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.records import Result, Round
 from sealrun.learner.settings import Strategy
-from sealrun.learner.steps.files import data_settings, write_lines
 from sealrun.learner.steps.takeover import restore_newest_seal
 from sealrun.learner.steps.task import Paused, Task
 from sealrun.learner.store import Db
@@ -40,10 +39,10 @@ def build(task: Task) -> Result:
         rows=len(chosen),
         distinct_rows=len(set(chosen)),
         no_longer_fitting=len(stored) - len(records),
-        dataset=write_lines(task, "train.jsonl", (records[row] for row in chosen)),
-        behind=write_lines(task, "ids.jsonl", sorted({*chosen, *(known if strategy.from_champion else ())})),
+        dataset=task.write_lines("train.jsonl", (records[row] for row in chosen)),
+        behind=task.write_lines("ids.jsonl", sorted({*chosen, *(known if strategy.from_champion else ())})),
     )
-    return Result(outputs=built.to_json())
+    return Result(outputs=built)
 
 
 def train(task: Task) -> Result:
@@ -55,11 +54,11 @@ def train(task: Task) -> Result:
     try:
         result = results.Result.model_validate(training.train(plan, progress=Printed()))
     except Diverged as error:  # a result of the search, which must not hold the other candidates up
-        return Result(outputs=begun.but(diverged=str(error)).to_json(), model=plan.model.identity)
+        return Result(outputs=begun.but(diverged=str(error)), model=plan.model.identity)
     if result.status == "paused":
         raise Paused
     trained = begun.but(**result.model_dump(include={"plan_id", "steps", "weights_sha256", "dropped_rows"}))
-    return Result(outputs=trained.to_json(), model=plan.model.identity, tokens=result.tokens)
+    return Result(outputs=trained, model=plan.model.identity, tokens=result.tokens)
 
 
 def select(db: Db, task: Task, result: Result) -> Selection:
@@ -84,7 +83,7 @@ def _recipe(task: Task) -> Recipe:
     changes = task.step.arguments.search | {
         "dataset": str(task.round.get(f"build-{strategy.label}", Built).dataset.checked(home)),
         "output_dir": str(task.folder / "run"),
-        "data": data_settings(task).model_dump(),
+        "data": task.data_settings().model_dump(),
         "checkpoint.save_model": True,
         "checkpoint.remote": None,
         "runtime.max_invocation_seconds": None,
@@ -97,6 +96,6 @@ def _recipe(task: Task) -> Recipe:
     if recipe.evaluation:  # the recipe's own file could hold the prompts of a holdout
         with task.store.reading() as db:
             dev = Curator(task.snapshot).still_fitting(pool.holdout(db, "dev"))
-        file = write_lines(task, "dev.jsonl", dev.values()).file
+        file = task.write_lines("dev.jsonl", dev.values()).file
         changes |= {"evaluation.dataset": str(home / file), "evaluation.split": None}
     return Recipe.model_validate(override(recipe.model_dump(mode="json"), changes))

@@ -26,7 +26,7 @@ def export_base(task: Task) -> Result:
         template_kwargs=recipe.chat_template_kwargs.model_dump(exclude_none=True),
         plain_text=recipe.data.plain_text,
     )
-    return Result(outputs=_sealed(task, folder).to_json(), model=recipe.model.model_dump(include={"name", "revision"}))
+    return Result(outputs=_sealed(task, folder), model=recipe.model.model_dump(include={"name", "revision"}))
 
 
 def export_candidate(task: Task) -> Result:
@@ -34,12 +34,12 @@ def export_candidate(task: Task) -> Result:
 
     run, folder = task.round.get("select", Selection).run, task.folder / "model"
     export(task.home / run, folder, merge=True)
-    return Result(outputs=_sealed(task, folder).to_json(), model={"run": run})
+    return Result(outputs=_sealed(task, folder), model={"run": run})
 
 
 def check_serving(task: Task) -> Result:
     found = check_served(task.store, task.round, task.snapshot, task.settings.serve, task.folder)
-    return Result(outputs=found.to_json(), model={"export": found.export}, tokens=found.tokens)
+    return Result(outputs=found, model={"export": found.export}, tokens=found.tokens)
 
 
 def establish(db: Db, task: Task, result: Result) -> Conclusion:
@@ -57,7 +57,7 @@ def promote(db: Db, task: Task, result: Result) -> Conclusion:
         outcome = "rejected"
     elif serve and serve.gate and served and not served.passed:
         outcome, reason = "rejected", f"only {served.agreed} of {served.rows} served answers are as evaluated"
-    elif task.settings.promotion.approval and pointer.version(db) == round.pointer_version:
+    elif task.settings.promotion.approval and task.history.version == round.pointer_version:
         outcome = "awaiting_approval"
     elif not pointer.swap(db, round.pointer_version, round, "promotion"):
         # The candidate beat another model than today's champion. Its rows must be free to trigger again.

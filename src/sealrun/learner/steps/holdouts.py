@@ -6,12 +6,11 @@ from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
 from sealrun.learner.intake import require_some, store_batch
-from sealrun.learner.outputs import Frozen, Holdout, Sanity, Trained
+from sealrun.learner.outputs import Holdout, Lines, Trained
 from sealrun.learner.records import Result, Round
-from sealrun.learner.steps.files import write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
-from sealrun.storage import derive_seed
+from sealrun.storage import Json, derive_seed
 
 
 def read_sanity(task: Task) -> Result:
@@ -19,14 +18,14 @@ def read_sanity(task: Task) -> Result:
         return Result()
     arrivals = Curator(task.snapshot, "sanity").read(file)
     require_some(arrivals, file)
-    return Result(outputs=Sanity(sanity=write_lines(task, "sanity.jsonl", map(asdict, arrivals))).to_json())
+    return Result(outputs={"sanity": task.write_lines("sanity.jsonl", map(asdict, arrivals)).to_json()})
 
 
-def freeze(db: Db, task: Task, result: Result) -> Frozen:
+def freeze(db: Db, task: Task, result: Result) -> Json:
     """Nothing has been trained yet, so this is the one time at which a row may leave the training side."""
     if not _is_frozen(task):
-        if sanity := Sanity(**result.outputs).sanity:
-            _freeze_sanity(db, task, [Arrival(**line) for line in sanity.read(task.home)])
+        if sanity := result.outputs.get("sanity"):
+            _freeze_sanity(db, task, [Arrival(**line) for line in Lines(**sanity).read(task.home)])
         sizes, rows = task.settings.holdouts, pool.usable(db, "train")
         inner = {prompt for row in rows for prompt in row.earlier_prompts.split()}
         free = sorted((row for row in rows if row.prompt not in inner), key=lambda row: derive_seed("set", row.prompt))
@@ -38,7 +37,7 @@ def freeze(db: Db, task: Task, result: Result) -> Frozen:
         pool.move(db, (row.id for row in free[: sizes.dev]), "dev")
         pool.move(db, (row.id for row in free[sizes.dev : sizes.dev + sizes.test]), "test")
     sets = {part: pool.describe_holdout(db, part) for part in pool.FROZEN}
-    return Frozen(**{part: found for part, found in sets.items() if found.rows})
+    return {part: found.to_json() for part, found in sets.items() if found.rows}
 
 
 def draw(db: Db, task: Task, result: Result) -> Holdout:

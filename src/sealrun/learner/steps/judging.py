@@ -7,7 +7,6 @@ from sealrun.learner.outputs import Evaluation, Examined, Monitored, Scored, Sel
 from sealrun.learner.pointer import require_whole
 from sealrun.learner.promotion import compare_with_test, judge
 from sealrun.learner.records import Result, Round
-from sealrun.learner.steps.files import data_settings, write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 from sealrun.learner.strategies import pick_hard, sample
@@ -48,13 +47,13 @@ class _Examiner:
                 raise SealrunError(f"No row of the {part} set was scored. Check that the scorer and the tools fit it.")
             interval = mean_interval(scores)
             summary = {"score": interval.mean, "low": interval.low, "high": interval.high, "rows": interval.count}
-            file = write_lines(self.task, f"{part}-{key[:8]}-results.jsonl", results)
+            file = self.task.write_lines(f"{part}-{key[:8]}-results.jsonl", results)
             self._earlier[key] = Scored(key=key, model=self._name(model), set=part, results=file, **summary)
             self.scored.append(self._earlier[key])
         return self._earlier[key]
 
     def result(self, model: Round | str, outputs: Examined) -> Result:
-        return Result(outputs=outputs.but(scored=self.scored).to_json(), model=self._name(model), tokens=self.tokens)
+        return Result(outputs=outputs.but(scored=self.scored), model=self._name(model), tokens=self.tokens)
 
     def _name(self, model: Round | str) -> Json:
         """A candidate keeps its name when it is exported: the export is checked to be the same model."""
@@ -78,8 +77,8 @@ class _Examiner:
         folder = model.export.export if isinstance(model, Round) else task.round.get(f"train-{model}", Trained).run
         results = evaluate_rows(
             ModelSettings(name=str(task.home / folder), allow_download=task.snapshot.recipe.model.allow_download),
-            str(task.home / write_lines(task, f"{part}-{key[:8]}.jsonl", records.values()).file),
-            data_settings(task),
+            str(task.home / task.write_lines(f"{part}-{key[:8]}.jsonl", records.values()).file),
+            task.data_settings(),
             scorer=scorer,
             max_new_tokens=task.snapshot.max_new_tokens,
             template_kwargs=self._template(),
@@ -132,9 +131,7 @@ def decide(task: Task) -> Result:
     candidate, champion = (task.round.get(f"evaluate-{who}", Evaluation) for who in ("candidate", "champion"))
     new, old = (_scores(task, each.sets["fresh"]) for each in (candidate, champion))
     frozen = {part: (candidate.sets[part].score, best) for part, best in champion.best.items()}
-    return Result(
-        outputs=judge(task.settings.promotion, list(new.values()), [old[row] for row in new], frozen).to_json()
-    )
+    return Result(outputs=judge(task.settings.promotion, list(new.values()), [old[row] for row in new], frozen))
 
 
 def mine(task: Task) -> Result:

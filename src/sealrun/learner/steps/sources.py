@@ -2,23 +2,19 @@
 
 from dataclasses import asdict
 
-from sealrun.learner import pool
 from sealrun.learner.curation import Arrival
 from sealrun.learner.intake import take_in
 from sealrun.learner.outputs import Fetched, Intake
 from sealrun.learner.records import Result
 from sealrun.learner.sources import fetch_rows
-from sealrun.learner.steps.files import write_lines
 from sealrun.learner.steps.task import Task
 from sealrun.learner.store import Db
 
 
 def fetch(task: Task) -> Result:
-    with task.store.reading() as db:
-        batch = pool.last_batch(db) + 1
-    found = fetch_rows(task.snapshot, task.step.arguments.source, task.step.arguments.rows, batch)
-    fetched = Fetched(source=found.source, arrivals=write_lines(task, "rows.jsonl", map(asdict, found.arrivals)))
-    return Result(outputs=fetched.to_json(), model=found.model, tokens=found.tokens)
+    found = fetch_rows(task.store, task.snapshot, task.step.arguments.source, task.step.arguments.rows)
+    fetched = Fetched(source=found.source, arrivals=task.write_lines("rows.jsonl", map(asdict, found.arrivals)))
+    return Result(outputs=fetched, model=found.model, tokens=found.tokens)
 
 
 def take_in_fetched(db: Db, task: Task, result: Result) -> Intake:

@@ -1,15 +1,18 @@
 """What a step is given, and what it is made of."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from sealrun.data.settings import DataSettings
 from sealrun.learner.history import History
-from sealrun.learner.outputs import Intake, Record
+from sealrun.learner.outputs import Intake, Lines, Record
 from sealrun.learner.records import Result, Round, Step, get_snapshot
 from sealrun.learner.settings import Settings, Snapshot
 from sealrun.learner.store import Db, Store
+from sealrun.storage import Json, hash_file, write_json, write_text
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,31 @@ class Task:
         return self.store.home.folder
 
     def relative(self, path: Path) -> str:
-        return self.store.home.relative(path)
+        """Records name files from the home, so that it can be moved."""
+        return path.relative_to(self.home).as_posix()
+
+    def write_lines(self, name: str, values: Iterable[Any]) -> Lines:
+        path = self.folder / name
+        write_text(path, "".join(json.dumps(value) + "\n" for value in values))
+        return Lines(file=self.relative(path), sha256=hash_file(path))
+
+    def data_settings(self) -> DataSettings:
+        """How stored rows are read: with the snapshot's tools, and with the repeats that weight a row.
+
+        Nobody is there to shorten an overlong row, so one is dropped, where it would otherwise fail every round.
+        """
+        own: Json = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "overlong": "drop", "tools": None}
+        if self.snapshot.tools:
+            write_json(self.folder / "tools.json", self.snapshot.tools)
+            own["tools"] = str(self.folder / "tools.json")
+        return self.snapshot.recipe.data.model_copy(update=own)
 
 
 @dataclass(frozen=True)
 class Action:
     work: Callable[[Task], Result] | None = None
     """Runs in a child process. It may read the records, and writes only into the task's folder."""
-    commit: Callable[[Db, Task, Result], Record] | None = None
+    commit: Callable[[Db, Task, Result], Record | Json] | None = None
     """Takes what `work` returned, and adds to its outputs, in the transaction that writes the receipt."""
     needed: Callable[[Round], bool] = lambda round: True
 
