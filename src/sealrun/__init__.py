@@ -10,9 +10,10 @@ from sealrun.errors import InputError, SealrunError
 
 if TYPE_CHECKING:
     from sealrun.integrations.callback import SealCallback
-    from sealrun.operations.api import plan, train, verify
+    from sealrun.operations.api import plan, train
     from sealrun.operations.evaluation import evaluate
     from sealrun.operations.export import export
+    from sealrun.operations.verification import verify
 
 __all__ = ["InputError", "SealCallback", "SealrunError", "evaluate", "export", "plan", "train", "verify"]
 
@@ -20,7 +21,7 @@ _HOMES = {
     "SealCallback": "integrations.callback",
     "plan": "operations.api",
     "train": "operations.api",
-    "verify": "operations.api",
+    "verify": "operations.verification",
     "evaluate": "operations.evaluation",
     "export": "operations.export",
 }

@@ -122,7 +122,7 @@ def test_past_its_deadline_a_run_is_neither_requeued_nor_submitted(tmp_path, job
     job_id = submit_toy(jobs, tmp_path, "max_wall_seconds=1.0")
     wait_until_gone(job_id)
     wait_for(lambda: slurm_status(tmp_path)["state"] == "FAILED", 30, pause=1)
-    assert (accounting(job_id)[None].exit_code, attempts(job_id)) == (1, 1)
+    assert (accounting(job_id)[None].exit_code, attempts(job_id)) == ("1:0", 1)
     with pytest.raises(SealrunError, match="max_wall_seconds"):
         submit_toy(jobs, tmp_path)
 

@@ -61,9 +61,11 @@ def test_accounting_unfolds_ranges_and_reads_every_kind_of_row():
         "14_[10-14:2]|CANCELLED by 0|0:0|None|2026-01-01T10:02:00\n"
     )
     assert sorted(attempts) == [2, 3, 4, 6, 7, 10, 12, 14]
-    assert attempts[3] == Attempt("FAILED", 1, 0, "2026-01-01T10:00:00", "2026-01-01T10:01:00")
-    assert attempts[12] == Attempt("CANCELLED", 0, 0, None, "2026-01-01T10:02:00")
-    assert parse_accounting("9|TIMEOUT|0:15|Unknown|Unknown\n")[None].signal == 15
+    assert attempts[3] == Attempt(
+        state="FAILED", exit_code="1:0", start="2026-01-01T10:00:00", end="2026-01-01T10:01:00"
+    )
+    assert attempts[12] == Attempt(state="CANCELLED", exit_code="0:0", start=None, end="2026-01-01T10:02:00")
+    assert parse_accounting("9|TIMEOUT|0:15|Unknown|Unknown\n")[None].exit_code == "0:15"
 
 
 def test_without_slurm_the_error_says_where_to_submit(tmp_path, monkeypatch):

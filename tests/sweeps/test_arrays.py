@@ -14,7 +14,7 @@ from sealrun.sweeps import accounts, arrays
 from sealrun.sweeps.launches import read_launches
 from sealrun.sweeps.planning import prepare
 
-DONE = Attempt("COMPLETED", 0, 0, None, None)
+DONE = Attempt(state="COMPLETED", exit_code="0:0", start=None, end=None)
 
 
 class Cluster:
@@ -57,7 +57,10 @@ def test_only_tasks_that_left_the_queue_unfinished_are_submitted_again(tmp_path,
     sweep = prepare(path)
     pretend(sweep.plan(sweep.cells[0]))
     # Task 3 was cancelled while it waited, which leaves no row.
-    cluster.queue["1"], cluster.ended["1"] = {1: "PENDING"}, {0: DONE, 2: Attempt("NODE_FAIL", 0, 0, None, None)}
+    cluster.queue["1"], cluster.ended["1"] = (
+        {1: "PENDING"},
+        {0: DONE, 2: Attempt(state="NODE_FAIL", exit_code="0:0", start=None, end=None)},
+    )
     assert "task 1_2 ended as NODE_FAIL" in cli("status", path)
     assert "Submitted 2 runs" in cli("run", path, "--on", "slurm")
     assert read_launches(sweep)[0][1].runs == ["002-seed1", "002-seed2"]

@@ -11,12 +11,13 @@ from pydantic import create_model
 from support.recipes import sums, write_rows
 from support.sweeps import RATE, finished_sweep, formula, pretend, pretend_all, write_sweep
 
+from sealrun.hosts.slurm_jobs import Attempt
 from sealrun.operations.training import job_of
 from sealrun.plans.cluster import CheckpointSettings
 from sealrun.plans.plan import Details, Plan
 from sealrun.storage import hash_file
 from sealrun.sweeps import frozen, planning
-from sealrun.sweeps.launches import TaskEnd, read_launches
+from sealrun.sweeps.launches import read_launches
 from sealrun.sweeps.results import audit
 
 
@@ -64,8 +65,8 @@ def change_source(sweep):
 
 def fail_task(sweep, state="FAILED", exit_code="1:0"):
     (launch,), _ = read_launches(sweep)
-    ended = dict.fromkeys(launch.runs, TaskEnd(state="COMPLETED", exit_code="0:0", start=None, end=None))
-    ended["003-seed2"] = TaskEnd(state=state, exit_code=exit_code, start=None, end=None)
+    ended = dict.fromkeys(launch.runs, Attempt(state="COMPLETED", exit_code="0:0", start=None, end=None))
+    ended["003-seed2"] = Attempt(state=state, exit_code=exit_code, start=None, end=None)
     launch.model_copy(update={"job_id": "14", "ended": ended}).save(sweep)
 
 

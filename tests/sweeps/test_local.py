@@ -118,9 +118,8 @@ def test_input_that_no_run_accepts_is_bad_input(tmp_path, cli, trainer):
 def test_nothing_runs_from_changed_code_with_other_libraries_or_twice_at_once(sweep, cli, trainer, monkeypatch):
     trainer(pretend)
     shutil.rmtree(sweep.root / "runs")
-    lock = take_lock(sweep.root)
-    assert "in use" in cli("run", sweep.root, status=2)
-    lock.release()
+    with take_lock(sweep.root):
+        assert "in use" in cli("run", sweep.root, status=2)
     monkeypatch.setattr("sealrun.plans.environment.installed_version", lambda _: "0.1")
     assert "The libraries have changed" in cli("run", sweep.root, status=2)
     (sweep.source / "sealrun/errors.py").write_text("")

@@ -9,7 +9,8 @@ from sealrun.data.dataset import open_dataset
 from sealrun.data.settings import DataSettings
 from sealrun.data.shapes import TARGETS
 from sealrun.errors import InputError
-from sealrun.tokens.cache import prompted, tokenized
+from sealrun.tokens.cache import tokenized
+from sealrun.tokens.overlong import Limit
 from sealrun.tokens.rendering import Renderer
 from sealrun.tokens.sequences import Sequence
 
@@ -39,7 +40,7 @@ def of_lengths(folder, *lengths):
 
 
 def unlimited(rows, renderer):
-    return list(tokenized(rows, renderer, max_length=None, overlong="error"))
+    return list(tokenized(rows, renderer, Limit("error", None)))
 
 
 def test_cached_rows_are_the_renderers_own(tmp_path):
@@ -47,7 +48,7 @@ def test_cached_rows_are_the_renderers_own(tmp_path):
     rows, renderer = dataset(tmp_path, [{"messages": m} for m in turns]), Renderer(family_tokenizer("qwen3"))
     assert unlimited(rows, renderer) == [renderer.sequences(row) for row in rows]
     assert [len(sequences) for sequences in unlimited(rows, renderer)] == [1, 3, 2]
-    prompts = prompted(rows, renderer, max_length=None, reserve=5, overlong="error")
+    prompts = tokenized(rows, renderer, Limit("error", None, reserve=5))
     assert list(prompts) == [[Sequence(renderer.prompt(row), [])] for row in rows]
 
 
@@ -96,7 +97,7 @@ def test_workers_that_start_together_tokenise_once(tmp_path):
 
 def test_overlong_rows_are_an_error_that_names_them_and_the_remedy(tmp_path):
     with pytest.raises(InputError) as error:
-        tokenized(*of_lengths(tmp_path, 1024, 1381, 9, 1412, 1025), max_length=1024, overlong="error")
+        tokenized(*of_lengths(tmp_path, 1024, 1381, 9, 1412, 1025), Limit("error", 1024))
     assert str(error.value).endswith(
         "train.jsonl, line 2: the row is 1,381 tokens long, and training.max_length is 1,024 (2 more rows too: 4, 5).\n"
         'Raise training.max_length to 1,412, or set data.overlong to "drop".'
@@ -104,20 +105,20 @@ def test_overlong_rows_are_an_error_that_names_them_and_the_remedy(tmp_path):
 
 
 def test_a_dropped_row_keeps_its_place_and_is_counted(tmp_path):
-    tokens = tokenized(*of_lengths(tmp_path, 8, 9, 7), max_length=8, overlong="drop")
+    tokens = tokenized(*of_lengths(tmp_path, 8, 9, 7), Limit("drop", 8))
     assert ([[len(ids) for ids, _ in row] for row in tokens], tokens.dropped) == ([[8], [], [7]], 1)
 
 
 def test_dropping_every_row_is_an_error(tmp_path):
     with pytest.raises(InputError, match="no row fits"):
-        tokenized(*of_lengths(tmp_path, 8, 9), max_length=7, overlong="drop")
+        tokenized(*of_lengths(tmp_path, 8, 9), Limit("drop", 7))
 
 
 def test_a_prompt_must_leave_room_for_its_completion(tmp_path):
     rows, renderer = of_lengths(tmp_path, 8, 9)
-    assert prompted(rows, renderer, max_length=10, reserve=4, overlong="drop").dropped == 1
+    assert tokenized(rows, renderer, Limit("drop", 10, reserve=4)).dropped == 1
     with pytest.raises(InputError, match=r"(?s)line 2: the prompt is 7 tokens long.*4 more.*max_length to 11"):
-        prompted(rows, renderer, max_length=10, reserve=4, overlong="error")
+        tokenized(rows, renderer, Limit("error", 10, reserve=4))
 
 
 def test_twenty_refused_rows_are_named_at_once_and_nothing_is_cached(tmp_path, cache):
@@ -141,7 +142,7 @@ def test_notes_on_rows_are_given_again_from_the_cache(tmp_path):
 
 def test_the_remedy_is_never_a_length_beyond_the_models_context(tmp_path):
     with pytest.raises(InputError, match="Shorten what does not fit in the model's context of 8 tokens, or set"):
-        tokenized(*of_lengths(tmp_path, 8, 9), max_length=8, overlong="error", context=8)
+        tokenized(*of_lengths(tmp_path, 8, 9), Limit("error", 8, context=8))
 
 
 def test_tokens_that_have_long_been_out_of_use_are_removed(tmp_path, cache):

@@ -1,7 +1,7 @@
 import pytest
 
 from sealrun.errors import InputError
-from sealrun.tokens.overlong import PROMPT, SPEECH, Limit
+from sealrun.tokens.overlong import SPEECH, Limit
 
 
 def place(number):
@@ -24,7 +24,7 @@ def place(number):
             "Raise training.max_length to 12: as it is, no row fits.",
         ),
         (
-            Limit(None, None, 9, 1, PROMPT),
+            Limit(None, None, 9, 1),
             None,
             "the prompt is 9 tokens long, its completion may take 1 more, and the model's context is 9 "
             "(1 more row too: 3).\nShorten what does not fit in the model's context of 9 tokens.",

@@ -7,14 +7,8 @@ from typing import Annotated
 
 import typer
 
-from sealrun.cli.data_options import (
-    ColumnOption,
-    DownloadFlag,
-    SystemOption,
-    ToolsOption,
-    data_overrides,
-)
-from sealrun.cli.output import JsonFlag, SetOption, say, show
+from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
+from sealrun.cli.output import JsonFlag, SetOption, say, say_notes, show
 from sealrun.storage import Json
 
 commands = typer.Typer()
@@ -60,8 +54,7 @@ def evaluate(
         progress=lambda done, total: say(f"{done:,} of {total:,} measured") if done < total else None,
     )
     result.pop("results", None)
-    for note in result.get("notes", ()):
-        say(f"note: {note}")
+    say_notes(result.get("notes", ()))
     show(result, as_json, _describe_evaluation)
 
 
@@ -92,8 +85,7 @@ def generate(
         seed=seed,
         allow_download=allow_download,
     )
-    for note in result["notes"]:
-        say(f"note: {note}")
+    say_notes(result["notes"])
     show(result, as_json, lambda _: ["\n\n".join(found["completion"] for found in result["completions"])])
     if not all(found["finished"] for found in result["completions"]):
         say("note: A completion was cut off, by --max-new-tokens or by the model's context.")

@@ -3,13 +3,12 @@
 import sys
 import time
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sealrun.cli.output import JsonFlag, SetOption, say, show, table
+from sealrun.cli.output import JsonFlag, Place, SetOption, say_notes, show, table
 from sealrun.cli.rehearsals import describe_verdict
 from sealrun.errors import InputError
 from sealrun.storage import Json
@@ -21,11 +20,6 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, a saved plan, or a run's folder.")]
 WorkersOption = Annotated[int | None, typer.Option("--workers", min=1, help="Worker processes on this machine.")]
-
-
-class Place(StrEnum):
-    local = "local"
-    slurm = "slurm"
 
 
 @commands.command()
@@ -49,7 +43,7 @@ def plan(
 def train(
     recipe: RecipePath,
     workers: WorkersOption = None,
-    on: Annotated[Place, typer.Option(help="Train here, or submit a job.")] = Place.local,
+    on: Annotated[Place, typer.Option(help="Train here, or submit a job.")] = "local",
     print_script: Annotated[bool, typer.Option("--print-script", help="Print the job, and do not submit it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
     smoke: Annotated[
@@ -72,25 +66,24 @@ def train(
     from sealrun.operations import planning, rehearsal, training
     from sealrun.runs.signals import catch_signals
 
-    if on is Place.slurm and workers:
+    if on == "slurm" and workers:
         raise InputError("--workers is for this machine. With --on slurm, set the recipe's slurm section instead.")
-    if print_script and on is not Place.slurm:
+    if print_script and on != "slurm":
         raise InputError("--print-script prints a Slurm job. Add --on slurm.")
     if smoke and canary:
         raise InputError("--smoke and --canary are two runs. Give one, and then the other.")
     trial = None
     if smoke or canary:
         kind: Kind = "smoke" if smoke else "canary"
-        trial = rehearsal.prepare(recipe, overrides, kind, workers=workers, on_slurm=on is Place.slurm, go=go)
+        trial = rehearsal.prepare(recipe, overrides, kind, workers=workers, on_slurm=on == "slurm", go=go)
     planned = trial.plan if trial else planning.plan(recipe, overrides, workers=workers, ask_stores=True)
     if dry_run:
         return show(planned.to_json(), as_json, _describe_plan)
     rendezvous = find_rendezvous()
     leads = rendezvous is None or rendezvous.rank == 0
-    for note in planned.notes if leads else []:
-        say(f"note: {note}")
+    say_notes(planned.notes if leads else [])
     flags = {"restart": restart, "allow_environment_change": allow_environment_change}
-    if on is Place.slurm:
+    if on == "slurm":
         arguments = [str(recipe.absolute()), *(f"--set={override}" for override in overrides or [])]
         arguments += [f"--{trial.kind}"] if trial else []
         # With the id, a recipe or a dataset that changes while the job waits is refused, and not trained on.
@@ -100,7 +93,7 @@ def train(
         )
     with catch_signals():
         if trial:
-            result = rehearsal.rehearse(trial, workers=workers, progress=console_progress(), invoked=invoked, **flags)
+            result = rehearsal.rehearse(trial, console_progress(), workers=workers, invoked=invoked, **flags)
         else:
             result = training.train(
                 planned, workers=workers, go=go, progress=console_progress(), invoked=invoked, **flags

@@ -33,7 +33,7 @@ def report(
     if path.suffix.lower() in (".csv", ".tsv") and not path.is_dir():
         from sealrun.reports.sweep import file_page
 
-        html, default = file_page(path, metric, goal and goal.value), Path(f"{path.stem}.html")
+        html, default = file_page(path, metric, goal), Path(f"{path.stem}.html")
     elif metric or goal:
         raise InputError(f"--metric and --goal are for a CSV file of runs, and {path} is none. Leave them out.")
     else:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
-from sealrun.cli.output import JsonFlag, SetOption, printable, say, show
+from sealrun.cli.output import JsonFlag, SetOption, printable, say_notes, show
 from sealrun.storage import Json
 
 commands = typer.Typer()
@@ -36,8 +36,7 @@ def init(
 
     changes = data_overrides(tools, system, column, overrides)
     result = init(model, data, recipe, overrides=changes, allow_download=allow_download)
-    for note in result["notes"]:
-        say(f"note: {note}")
+    say_notes(result["notes"])
     show(result, as_json, _describe_recipe)
 
 
@@ -52,8 +51,7 @@ def inspect(
     from sealrun.operations.inspection import inspect
 
     result = inspect(recipe, overrides, examples=examples)
-    for note in result["notes"]:
-        say(f"note: {note}")
+    say_notes(result["notes"])
     if not as_json:
         _print_examples(result["examples"])
     show(result, as_json, _describe_corpus if "corpus" in result else _describe_tokens)

@@ -3,14 +3,13 @@
 import os
 import sys
 import time
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from sealrun.cli import sweep_output
-from sealrun.cli.output import JsonFlag, SetOption, say, show
+from sealrun.cli.output import JsonFlag, Place, SetOption, say, show
 from sealrun.errors import PAUSED_EXIT_STATUS, InputError
 
 if TYPE_CHECKING:
@@ -24,28 +23,20 @@ commands.add_typer(group, name="sweep")
 _THROTTLE = 8
 
 
-class Place(StrEnum):
-    local = "local"
-    slurm = "slurm"
-
-
-class Goal(StrEnum):
-    min = "min"
-    max = "max"
-
-
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The sweep's output_dir, or its file.")]
 Jobs = Annotated[int | None, typer.Option(min=1, help=f"Runs at a time: 1 by default, and {_THROTTLE} on Slurm.")]
 On = Annotated[Place, typer.Option(help="Run here, or submit a Slurm array.")]
 Metric = Annotated[str | None, typer.Option(metavar="COLUMN", help="The metric. A CSV file needs it.")]
-GoalOption = Annotated[Goal | None, typer.Option(help="Whether less or more is better. A loss needs none.")]
+GoalOption = Annotated[
+    Literal["min", "max"] | None, typer.Option(help="Whether less or more is better. A loss needs none.")
+]
 
 
 @group.command()
 def run(
     path: Annotated[Path, typer.Argument(metavar="SWEEP", help="A sweep file, or the folder of a frozen sweep.")],
     jobs: Jobs = None,
-    on: On = Place.local,
+    on: On = "local",
     overrides: SetOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs, and write nothing.")] = False,
     as_json: JsonFlag = False,
@@ -56,7 +47,7 @@ def run(
     if dry_run:
         return show(preview(path, overrides or ()), as_json, sweep_output.planned)
     sweep = prepare(path, overrides or (), say)
-    _start(sweep, slurm_settings(sweep, path, overrides or ()) if on is Place.slurm else None, jobs, as_json)
+    _start(sweep, slurm_settings(sweep, path, overrides or ()) if on == "slurm" else None, jobs, as_json)
 
 
 @group.command()
@@ -85,7 +76,7 @@ def confirm(
     top: Annotated[int, typer.Option(min=2, help="How many of the best settings to run again.")] = 3,
     seeds: Annotated[int, typer.Option(min=2, max=1000, help="How many new seeds to give each.")] = 5,
     jobs: Jobs = None,
-    on: On = Place.local,
+    on: On = "local",
     as_json: JsonFlag = False,
 ) -> None:
     """Run the best settings on new seeds, which had no part in picking them."""
@@ -98,7 +89,7 @@ def confirm(
         # The frozen code will run the new plans, and would refuse any key that recipes have gained since.
         _become_frozen(first, ["confirm", str(path), f"--top={top}", f"--seeds={seeds}", f"--on={on}"], jobs, as_json)
     sweep = prepare_confirmation(first, top, seeds)
-    _start(sweep, slurm_settings(sweep, path) if on is Place.slurm else None, jobs, as_json)
+    _start(sweep, slurm_settings(sweep, path) if on == "slurm" else None, jobs, as_json)
 
 
 @group.command()
@@ -112,7 +103,7 @@ def summary(
     """Rank the runs in a CSV file, which are taken on record."""
     from sealrun.sweeps.results import summarise_file
 
-    show(summarise_file(path, metric, goal and goal.value, out), as_json, sweep_output.ranking)
+    show(summarise_file(path, metric, goal, out), as_json, sweep_output.ranking)
 
 
 @group.command()
@@ -149,7 +140,6 @@ def task(folder: Path, runs: str) -> None:
 
 def _start(sweep: "Sweep", slurm: "SlurmSettings | None", jobs: int | None, as_json: bool) -> None:
     from sealrun.operations.launcher import threads_for
-    from sealrun.sweeps import results
     from sealrun.sweeps.arrays import submit_missing
     from sealrun.sweeps.local import run_missing
     from sealrun.sweeps.status import UNDER_WAY, left_to_run, sweep_status
@@ -171,9 +161,7 @@ def _start(sweep: "Sweep", slurm: "SlurmSettings | None", jobs: int | None, as_j
     if "paused" in states or UNDER_WAY & now["counts"].keys():
         show(now | ({"status": "paused"} if "paused" in states else {}), as_json, sweep_output.status)
         raise typer.Exit(PAUSED_EXIT_STATUS)
-    found = results.audit(sweep)
-    show(found, as_json, sweep_output.audit)
-    raise typer.Exit(0 if found["ok"] else 1)
+    audit(sweep.root, as_json)
 
 
 def _become_frozen(sweep: "Sweep", arguments: list[str], jobs: int | None, as_json: bool) -> None:

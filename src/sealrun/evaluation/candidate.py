@@ -19,7 +19,7 @@ from sealrun.models.loading import choose_device, context_length, load_config, l
 from sealrun.plans.pins import ModelPin
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
-from sealrun.tokens.overlong import PROMPT, Limit
+from sealrun.tokens.overlong import Limit
 from sealrun.tokens.rendering import Renderer
 
 _ROWS_AT_ONCE = 128
@@ -40,7 +40,7 @@ class Candidate:
 
     def overlong_rows(self, rows: Dataset[Row] | list[Row], *, loss: bool, policy: str | None) -> set[int]:
         """Renders every row, and refuses those that cannot be measured, unless they may be dropped."""
-        whole, prompt = Limit(policy, context=self._context), Limit(policy, None, self._context, 1, PROMPT)
+        whole, prompt = Limit(policy, context=self._context), Limit(policy, context=self._context, reserve=1)
         lengths: dict[Limit, dict[int, int]] = {whole: {}, prompt: {}}
         problems = Problems()
         for number, row in enumerate(rows):
@@ -60,7 +60,7 @@ class Candidate:
         max_new_tokens: int,
         *,
         loss: bool,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Callable[[int, int], None],
     ) -> list[RowResult]:
         """One result for each row, in order."""
         results: list[RowResult] = []
@@ -73,8 +73,7 @@ class Candidate:
                 found = score_rows(self._network, self.renderer, kept, scorer, max_new_tokens)
             whole = (replace(one, loss=mean, target_tokens=n) for one, (mean, n) in zip(found, losses, strict=True))
             results += [RowResult(row.place, dropped=True) if n in dropped else next(whole) for n, row in chunk.items()]
-            if progress:
-                progress(len(results), len(rows))
+            progress(len(results), len(rows))
         return results
 
     def complete(self, rows: list[Row], max_new_tokens: int, temperature: float, seeds: list[int]) -> list[Json]:

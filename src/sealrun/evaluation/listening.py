@@ -1,5 +1,6 @@
 """Whisper, as the judge of what a recording says."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,8 @@ class Listener:
                     f"listener.name: {pin.name} does not load as Whisper ({str(error)[:200].strip()}).\n"
                     "Name a model such as openai/whisper-small."
                 ) from error
-        self.model, self.tokenizer, self.features = (
-            model.to(choose_device()),
-            processor.tokenizer,
-            processor.feature_extractor,
-        )
+        self.model = model.to(choose_device())
+        self.tokenizer, self.features = processor.tokenizer, processor.feature_extractor
         known = [token.strip("<|>") for token in model.generation_config.lang_to_id] if self.multilingual else ["en"]
         if language not in known:
             raise InputError(f'listener.language is "{language}". {pin.name} knows: {", ".join(sorted(known))}.')
@@ -74,15 +72,9 @@ class Listener:
         """All ways to write all choices go through the decoder as one prefix tree."""
         task = [f"<|{self.language}|>", "<|transcribe|>"] if self.multilingual else []
         start = self.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", *task, "<|notimestamps|>"])
+        encode, eos = partial(self.tokenizer.encode, add_special_tokens=False), self.tokenizer.eos_token_id
         written = [
-            (
-                choice,
-                [
-                    *start,
-                    *self.tokenizer.encode(f" {form}{end}", add_special_tokens=False),
-                    self.tokenizer.eos_token_id,
-                ],
-            )
+            (choice, [*start, *encode(f" {form}{end}"), eos])
             for choice in choices
             for form in sorted({choice, choice.capitalize(), " ".join(self.words(choice))})
             for end in ("", ".")

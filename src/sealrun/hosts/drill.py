@@ -26,7 +26,7 @@ from sealrun.runs import admission, layout
 from sealrun.runs.driver import drive
 from sealrun.runs.job import Job
 from sealrun.runs.lock import is_live
-from sealrun.runs.logs import RunningDigest, encode, last_lines, read_lines
+from sealrun.runs.logs import encode, last_lines, read_lines
 from sealrun.runs.results import is_completed, read_result
 from sealrun.runs.signals import Signals, catch_signals
 from sealrun.runs.verify import verify_run
@@ -172,17 +172,15 @@ def _require_unused(drill: Drill) -> None:
 
 
 def verdict(drill: Drill, problems: list[str]) -> Json:
-    unbroken, log = Chain(), RunningDigest()
-    for step in range(1, drill.steps + 1):
-        log.add(encode(unbroken.advance(step).logs[layout.METRICS]))
+    unbroken, log = Chain(), drill.folder / layout.METRICS
+    lines = [line for step in range(1, drill.steps + 1) for line in unbroken.advance(step).logs[layout.METRICS]]
     state, allocations = getattr(read_result(drill.folder), "state", None), _allocations(drill.folder)
     if state is None:
         problems = problems or ["The chain did not finish."]
     else:
         checks = {
             "The end state differs from that of an unbroken chain.": state == unbroken.state,
-            "The log differs from an unbroken one.": RunningDigest().read(drill.folder / layout.METRICS).digest
-            == log.digest,
+            "The log differs from an unbroken one.": log.is_file() and log.read_bytes() == encode(lines),
             "The chain never resumed from a checkpoint.": any(allocation["from_step"] for allocation in allocations),
         }
         problems = problems + [problem for problem, holds in checks.items() if not holds]

@@ -10,9 +10,8 @@ from pathlib import Path
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.snapshots import checkpoint_name, read_record, sealed_steps, step_in
 from sealrun.hosts.stores import FolderStore, Store
-from sealrun.plans.difference import differences
 from sealrun.runs import layout
-from sealrun.runs.admission import stored_record
+from sealrun.runs.admission import require_own_plan, stored_record
 from sealrun.runs.checkpoints import protected
 from sealrun.runs.interfaces import Notify, say_nothing
 from sealrun.runs.job import Job
@@ -29,14 +28,9 @@ def require_own_store(job: Job, store: Store, names: set[str]) -> None:
         if others := sorted(name for name in names if name.partition("/")[0] not in layout.NOT_CONTENT):
             raise InputError(f"{store} holds files that are not this run's ({others[0]}). Give the run its own place.")
         return
-    with suppress(ValueError, AttributeError):  # the seals will tell whose a damaged plan is
-        stored = json.loads(store.read(PLAN))
-        if stored.get("plan_id") != job.plan_id and names - {PLAN, RECORD}:
-            changes = differences(stored.get("definition") or {}, job.plan["definition"])
-            raise InputError(
-                "\n  ".join([f"{store} holds a run of another plan. What differs:", *changes])
-                + "\nPut that back to resume the run, or give this one its own place."
-            )
+    if names - {PLAN, RECORD}:
+        with suppress(ValueError, AttributeError):  # the seals will tell whose a damaged plan is
+            require_own_plan(job, store, json.loads(store.read(PLAN)), "give this one its own place")
 
 
 class Restorer:

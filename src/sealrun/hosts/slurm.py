@@ -126,13 +126,10 @@ def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:
         return require_finished(job.folder).to_json()
     script, logs = batch_script(job, settings, command), job.folder / layout.SLURM
     admission.require_startable(job)
-    lock = take_lock(job.folder)
-    try:
+    with take_lock(job.folder):
         if (earlier := _submission(job.folder).get("job_id")) and is_queued(earlier):
             raise InputError(f"{job.folder} is already queued as job {earlier}. Wait for it, or: scancel {earlier}")
         write_text(logs / "job.sh", script)
-    finally:
-        lock.release()
     job_id = submit_script(script)
     planned = {key: job.plan[key] for key in ("plan_id", "total_updates", "stages")}
     write_json(logs / _SUBMISSION, {"format": 1, "job_id": job_id, "submitted": timestamp(), **planned})

@@ -3,23 +3,21 @@
 import os
 import re
 import subprocess
-from dataclasses import dataclass
 
 from sealrun.errors import InputError, SealrunError
+from sealrun.settings import Section
 from sealrun.storage import Json
 
 _PATIENCE_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """The latest attempt of a job, or of one task of an array."""
+class Attempt(Section):
+    """The latest attempt of a job, or of one task of an array, in the words of sacct."""
 
     state: str
     """Such as PENDING or FAILED. COMPLETED does not prove that training finished: result.json does."""
-    exit_code: int
-    """0 also for TIMEOUT, CANCELLED and PREEMPTED."""
-    signal: int
+    exit_code: str
+    """As in "status:signal". The status is 0 also for TIMEOUT, CANCELLED and PREEMPTED."""
     start: str | None
     end: str | None
 
@@ -71,9 +69,8 @@ def parse_accounting(listing: str) -> dict[int | None, Attempt]:
     rows = [line.split("|") for line in listing.splitlines() if line.count("|") == 4]
     # A task's own row says more than that of a range which still lists it.
     for name, state, status, start, end in sorted(rows, key=lambda row: "[" not in row[0]):
-        code, _, signal = status.partition(":")
-        times = [time if time[:1].isdigit() else None for time in (start, end)]
-        attempt = Attempt(state.partition(" ")[0], int(code or 0), int(signal or 0), *times)
+        began, ended = (time if time[:1].isdigit() else None for time in (start, end))
+        attempt = Attempt(state=state.partition(" ")[0], exit_code=status, start=began, end=ended)
         tasks = name.partition("_")[2]
         attempts.update(dict.fromkeys(_unfold(tasks), attempt) if tasks else {None: attempt})
     return attempts

@@ -103,11 +103,11 @@ def write_export(pin: ModelPin, plan: Plan, folder: Path, *, merge: bool, destin
     return check_reloaded(folder, origin.fingerprint)
 
 
-def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> float:
+def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> None:
     """Any model, whole, with the template and stop ids that training would give it."""
     model = load_model(pin, choose_device(use_cpu=True))
     expected = fingerprint(model, renderer.tokenizer, renderer.stop_ids)
     save_whole(model, generation_config(renderer.tokenizer, renderer.stop_ids), folder)
     renderer.tokenizer.save_pretrained(folder)
     del model
-    return check_reloaded(folder, expected)
+    check_reloaded(folder, expected)

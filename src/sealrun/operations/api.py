@@ -1,4 +1,4 @@
-"""The public functions that take a recipe or a run. Each returns what its command prints with --json."""
+"""The public functions that take a recipe. Each returns what its command prints with --json."""
 
 import logging
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sealrun.errors import InputError
-from sealrun.operations import planning, training, verification
+from sealrun.operations import planning, training
 from sealrun.runs.interfaces import Progress
 from sealrun.storage import Json
 
@@ -44,8 +44,3 @@ def train(
         progress=_Logged(),
         invoked=invoked,
     )
-
-
-def verify(run: str | Path, *, replay: bool = False) -> Json:
-    """Checks a run against its seals. The result's `ok` is false if any file is changed, missing or extra."""
-    return verification.verify(Path(run), replay=replay)

@@ -15,6 +15,7 @@ from sealrun.evaluation.results import RowResult, check_destination, write_resul
 from sealrun.evaluation.summary import compare, summarize
 from sealrun.operations.saved_models import (
     ARGUMENTS,
+    Evaluation,
     Prompting,
     explaining_full_gpu,
     named_model,
@@ -30,18 +31,10 @@ from sealrun.plans.pins import ModelPin
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
 from sealrun.runs.layout import enclosing_run
 from sealrun.scoring.scorers import Scorer, load_scorer
-from sealrun.settings import CodeName, Count, LocalPath, Section
 from sealrun.storage import Json, hash_value
 
 Progress = Callable[[int, int], None]
 """Takes the rows done and the rows in all."""
-
-
-class _Request(Section):
-    data: LocalPath
-    scorer: CodeName | None
-    max_rows: Count | None
-    max_new_tokens: Count
 
 
 @explaining_full_gpu()
@@ -64,25 +57,14 @@ def evaluate(
     `data` and `chat_template_kwargs` keys. The per-row results are returned, and written to `out`.
     """
     arguments = {"data": str(data), "scorer": scorer, "max_rows": max_rows, "max_new_tokens": max_new_tokens}
-    request = validate(_Request, arguments, ARGUMENTS)
+    request = validate(Evaluation, arguments, ARGUMENTS)
     out = None if out is None else Path(out).expanduser()
     if out is not None:
         check_destination(out)
     names = [named_model(name, allow_download) for name in (model, against) if name is not None]
     pins = [pin_saved(name) for name in names]
     if scorer == "wer" or any(map(saved_speech, pins)):
-        named = [(str(name.name), pin) for name, pin in zip(names, pins, strict=True)]
-        report = evaluate_speech(
-            named,
-            request.data,
-            scorer,
-            overrides,
-            allow_download,
-            progress,
-            max_rows=max_rows,
-            max_frames=max_new_tokens,
-        )
-        return _written(report, out)
+        return _written(evaluate_speech(names, pins, request, overrides, progress), out)
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
     judge = load_scorer(request.scorer) if request.scorer else None
     settings = with_trained_columns(prompting(pins, overrides).data, request.data, pins)

@@ -39,7 +39,7 @@ def export(run: str | Path, out: str | Path, *, merge: bool = False) -> Json:
 
 def export_model(
     model: ModelSettings, out: Path, *, uses_tools: bool, template_kwargs: Json, plain_text: bool = False
-) -> Json:
+) -> None:
     """Exports a model that no run made, so that it is served as the models trained from it are."""
     _require_free(out)
     pin = pin_saved(model)
@@ -49,8 +49,7 @@ def export_model(
 
     renderer = load_renderer(pin, template_kwargs=template_kwargs, plain_text=plain_text, uses_tools=uses_tools)
     with staged(out) as partial:
-        difference = write_untrained(pin, renderer, partial)
-    return {"folder": str(out), "kind": "whole", "largest_difference": difference}
+        write_untrained(pin, renderer, partial)
 
 
 def _require_free(out: Path) -> None:

@@ -1,9 +1,11 @@
 """What a recipe would train on, in tokens. No weights are loaded."""
 
 import math
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +13,17 @@ from sealrun.compute.tree import Tree
 from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
-from sealrun.models.loading import context_length, load_config
+from sealrun.models.loading import context_length, load_config, refuse_unknown_keys
 from sealrun.operations import planning
 from sealrun.plans.documents import Overrides
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
-from sealrun.tokens.cache import TokenizedRows, prompted, tokenized
+from sealrun.tokens.cache import TokenizedRows, tokenized
+from sealrun.tokens.corpus import Corpus
 from sealrun.tokens.overlong import Limit
-from sealrun.tokens.rendering import Renderer, plan_renderer
+from sealrun.tokens.rendering import plan_renderer
 from sealrun.tokens.sequences import Sequence
 
 _SAMPLED_UPDATES = 20
@@ -43,9 +46,10 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
     max_length = plan.recipe.training.max_length or context
     reserve = spec_of(plan.recipe).completion_room
     limit = Limit(plan.recipe.data.overlong, max_length, context, reserve)
-    stages = [_tokens(plan, rows, renderer) for rows in inputs.stages]
+    unlimited = Limit(None, reserve=reserve)  # so that overlong rows are shown, and not refused
+    stages = [tokenized(rows, renderer, unlimited) for rows in inputs.stages]
     shown = (
-        _example(renderer, row, sequence)
+        _example(renderer.tokenizer, row.place, sequence)
         for rows, tokens in zip(inputs.stages, stages, strict=True)
         for number, row in enumerate(islice(rows, examples))
         for sequence in tokens[number]
@@ -64,24 +68,38 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
     }
 
 
-def _tokens(plan: Plan, rows: Dataset[Row], renderer: Renderer) -> TokenizedRows:
-    """With no limit, so that overlong rows are shown and not refused."""
-    if spec_of(plan.recipe).completion_room:
-        return prompted(rows, renderer, max_length=None, reserve=0, overlong="error")
-    return tokenized(rows, renderer, max_length=None, overlong="error")
-
-
-def _example(renderer: Renderer, row: Row, sequence: Sequence) -> Json:
-    """Each span is cut from the text so far, since a token's text can depend on what precedes it."""
-    ids, trained = sequence.ids, set(sequence.trained)
-    spans: list[Json] = []
-    text = ""
-    for is_trained, places in groupby(range(len(ids)), trained.__contains__):
-        longer = renderer.text(ids[: max(places) + 1])
-        spans.append({"text": longer[len(text) :], "trained": is_trained})
-        text = longer
+def inspect_corpus(plan: Plan, examples: int) -> Json:
+    """The examples are the first windows that each stage shows. It leaves the tokens in the cache for `train`."""
+    refuse_unknown_keys(plan.model)
+    corpus = Corpus(plan, planned_inputs(plan))
+    shown = []
+    for number, (stage, stream) in enumerate(zip(plan.stages, corpus.stages, strict=True)):
+        for place in range(min(examples, stage.presentations)):
+            window = row_at(place, len(stream), plan.recipe.seed, number)
+            shown.append(_example(corpus.tokenizer, f"{stage.name}, window {window + 1}", stream.windows([window])[0]))
     return {
-        "place": row.place,
+        "plan_id": plan.plan_id,
+        "rows": plan.rows,
+        "examples": shown,
+        "max_length": plan.details.tokens_per_row,
+        "corpus": corpus.describe(),
+        "held_out_tokens": None if corpus.held_out is None else corpus.held_out.tokens,
+        "notes": plan.notes,
+    }
+
+
+def _example(tokenizer: Any, place: str, sequence: Sequence) -> Json:
+    """A span ends where the text so far does, since a token's text can depend on what precedes it."""
+    decode = partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    ids, trained = sequence.ids, set(sequence.trained)
+    text, start = decode(ids), 0
+    spans: list[Json] = []
+    for is_trained, places in groupby(range(len(ids)), trained.__contains__):
+        end = len(decode(ids[: max(places) + 1]))
+        spans.append({"text": text[start:end], "trained": is_trained})
+        start = end
+    return {
+        "place": place,
         "text": text,
         "trained_text": "".join(span["text"] for span in spans if span["trained"]),
         "spans": spans,

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.rendezvous import find_rendezvous
@@ -66,28 +67,12 @@ def prepare(
     return Rehearsal(kind, plan, production, count)
 
 
-def rehearse(
-    rehearsal: Rehearsal,
-    *,
-    workers: int | None = None,
-    restart: bool = False,
-    allow_environment_change: bool = False,
-    progress: Progress | None = None,
-    invoked: float | None = None,
-) -> Json:
-    """The content of its result.json. For the leading worker of a completed one, `rehearsal` holds the verdict."""
-    plan, clock = rehearsal.plan, _Clock(progress or Progress())
+def rehearse(rehearsal: Rehearsal, progress: Progress, **options: Any) -> Json:
+    """As `training.train`, which gets `options`. A completed one has its verdict under `rehearsal`, for the leader."""
+    plan, clock = rehearsal.plan, _Clock(progress)
     try:
-        result = training.train(
-            plan,
-            workers=workers,
-            restart=restart,
-            allow_environment_change=allow_environment_change,
-            progress=clock,
-            pause_after=_resume_point(rehearsal),
-            resume_at_once=True,
-            invoked=invoked,
-        )
+        pause = _resume_point(rehearsal)
+        result = training.train(plan, progress=clock, pause_after=pause, resume_at_once=True, **options)
     except SealrunError as error:
         kind = InputError if isinstance(error, InputError) else SealrunError
         raise kind(f"The {rehearsal.kind} run failed {_where_it_failed(plan)}.\n{error}") from error

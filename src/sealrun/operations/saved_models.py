@@ -17,7 +17,7 @@ from sealrun.plans.documents import Overrides, override, validate
 from sealrun.plans.origin import Prompts
 from sealrun.plans.pins import ModelPin, pin_model
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
-from sealrun.settings import Section
+from sealrun.settings import CodeName, Count, LocalPath, Section
 from sealrun.storage import Json, cache_folder, hash_value, write_json
 
 if TYPE_CHECKING:
@@ -32,6 +32,15 @@ class Prompting(Section):
 
     data: DataSettings = Field(default_factory=DataSettings)
     chat_template_kwargs: TemplateSettings = Field(default_factory=TemplateSettings)
+
+
+class Evaluation(Section):
+    """What `sealrun eval` is asked for, of any kind of model."""
+
+    data: LocalPath
+    scorer: CodeName | None
+    max_rows: Count | None
+    max_new_tokens: Count
 
 
 def named_model(name: str | Path, allow_download: bool) -> ModelSettings:

@@ -17,10 +17,11 @@ from sealrun.data.settings import DataSettings
 from sealrun.data.speech import Clip, Prompt, Spoken, Utterance
 from sealrun.data.timing import EXAMPLE, frame_budget, parse_marks
 from sealrun.errors import InputError
-from sealrun.operations.saved_models import ARGUMENTS, named_model, pin_saved, with_trained_columns
+from sealrun.operations.saved_models import ARGUMENTS, Evaluation, named_model, pin_saved, with_trained_columns
 from sealrun.plans.codecs import SavedSpeech, saved_speech
 from sealrun.plans.documents import Overrides, override, validate
 from sealrun.plans.pins import TOKENIZER_FILES, WEIGHT_FILES, ModelPin, Pin, moved, pin_files
+from sealrun.plans.recipe import ModelSettings
 from sealrun.plans.speech import MOSS
 from sealrun.runs.layout import enclosing_run
 from sealrun.settings import LocalPath, ModelName, NonNegative, Section, Text
@@ -101,23 +102,20 @@ def speak(
 
 
 def evaluate_speech(
-    pins: list[tuple[str, ModelPin]],
-    data: str,
-    scorer: str | None,
+    names: list[ModelSettings],
+    pins: list[ModelPin],
+    request: Evaluation,
     overrides: Overrides | None,
-    allow_download: bool,
     progress: Callable[[int, int], None] | None,
-    *,
-    max_rows: int | None,
-    max_frames: int,
 ) -> Json:
     """The report of `evaluation.evaluate`, for one or two named speech models."""
+    name, data, scorer, allow_download = names[0].name, request.data, request.scorer, names[0].allow_download
     settings = validate(_Measuring, override({"data": {"duplicates": "keep"}}, overrides or ()), ARGUMENTS)
-    models = [_open(name, pin, settings.codec, allow_download) for name, pin in pins]
+    models = [_open(str(one.name), pin, settings.codec, allow_download) for one, pin in zip(names, pins, strict=True)]
     if scorer not in (None, "wer"):
-        raise InputError(f'{pins[0][0]} is a speech model, and "{scorer}" scores text. Use --scorer wer, or none.')
+        raise InputError(f'{name} is a speech model, and "{scorer}" scores text. Use --scorer wer, or none.')
     whisper = _pin_listener(settings.listener, allow_download) if scorer else None
-    rows = [_open_rows(data, settings.data, model, max_rows) for model in models]
+    rows = [_open_rows(data, settings.data, model, request.max_rows) for model in models]
 
     from sealrun.evaluation.listening import Listener
     from sealrun.evaluation.speech import SpeechResult, compare_speech, measure, summarize_speech
@@ -136,18 +134,18 @@ def evaluate_speech(
             speaker,
             [own[number] for number in kept],
             listener,
-            max_frames=max_frames,
+            max_frames=request.max_new_tokens,
             temperature=settings.temperature,
             round_trip=not measured,
             on_row=lambda: progress(next(done), len(kept) * len(models)) if progress else None,
         )
         measured.append(found)
     results, *other = measured
-    report = {"model": pins[0][0], "data": data, "scorer": scorer, "rows": len(rows[0]), **summarize_speech(results)}
+    report = {"model": name, "data": data, "scorer": scorer, "rows": len(rows[0]), **summarize_speech(results)}
     report |= {"dropped": len(rows[0]) - len(kept), "listener": whisper and whisper.identity | {"name": whisper.name}}
     lines = [result.to_json() for result in results]
     for theirs in other:
-        report |= {"against": {"model": pins[1][0], **summarize_speech(theirs)}, **compare_speech(results, theirs)}
+        report |= {"against": {"model": names[1].name, **summarize_speech(theirs)}, **compare_speech(results, theirs)}
         lines = [line | {"against": found.to_json()} for line, found in zip(lines, theirs, strict=True)]
     other_codec = models[0].saved.codec.identity != models[-1].saved.codec.identity
     notes = ["The two models have other codecs, so their losses are not comparable."] if other_codec else []

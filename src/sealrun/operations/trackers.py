@@ -8,21 +8,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import Protocol
 
 from sealrun.errors import needs_extra
 from sealrun.plans.plan import Plan
 from sealrun.runs.interfaces import Progress, Update
 
 _FOLDER = "trackers"
-
-
-class _Tracker(Protocol):
-    def begin(self, step: int) -> None: ...
-
-    def log(self, step: int, values: dict[str, float]) -> None: ...
-
-    def end(self) -> None: ...
 
 
 class _TensorBoard:
@@ -75,16 +66,15 @@ class _Wandb:
         self.run.finish()
 
 
+_Tracker = _TensorBoard | _Wandb
 _TRACKERS: dict[str, Callable[[Plan], _Tracker]] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
 
 
 class _Tracked(Progress):
     def __init__(self, progress: Progress, trackers: dict[str, _Tracker]) -> None:
         self.progress, self.trackers = progress, trackers
-        self.begun = False
 
     def begin(self, step: int, total: int) -> None:
-        self.begun = True
         self._each(lambda tracker: tracker.begin(step))
         self.progress.begin(step, total)
 
@@ -101,9 +91,7 @@ class _Tracked(Progress):
 
     def end(self) -> None:
         self.progress.end()
-        if self.begun:
-            self.begun = False
-            self._each(lambda tracker: tracker.end())
+        self._each(lambda tracker: tracker.end())
 
     def _each(self, call: Callable[[_Tracker], None]) -> None:
         for name, tracker in list(self.trackers.items()):

@@ -16,7 +16,9 @@ from sealrun.runs.verify import verify_run
 from sealrun.storage import Json, read_json
 
 
-def verify(folder: Path, *, replay: bool = False) -> Json:
+def verify(run: str | Path, *, replay: bool = False) -> Json:
+    """Checks a run against its seals. The result's `ok` is false if any file is changed, missing or extra."""
+    folder = Path(run)
     result = verify_run(folder).to_json()
     if not (replay and result["ok"]):
         return result

@@ -3,11 +3,10 @@
 import math
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from sealrun import hub
 from sealrun.data.speech import CodeFormat
 from sealrun.errors import InputError
+from sealrun.plans.documents import read_stored
 from sealrun.plans.pins import TOKENIZER_FILES, ModelPin, Pin, pin_files
 from sealrun.plans.plan import Plan
 from sealrun.plans.speech import MOSS, CodecSettings, PromptField, SpeechSettings, TalkerSettings
@@ -78,12 +77,7 @@ def saved_speech(model: ModelPin) -> SavedSpeech | None:
     if model.weights is None or not (model.weights.commit or SPEECH_FILE in model.weights.files):
         return None
     with model.weights.opened(TOKENIZER_FILES) as folder:
-        if not (path := folder / SPEECH_FILE).exists():
-            return None
-        try:
-            return SavedSpeech.model_validate(read_json(path, newest_format=FORMAT))
-        except ValidationError as error:
-            raise InputError(f"{path} is not as Sealrun wrote it. Restore it from a copy.") from error
+        return read_stored(SavedSpeech, folder / SPEECH_FILE, FORMAT) if (folder / SPEECH_FILE).exists() else None
 
 
 def _patterns(name: str) -> list[str]:

@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 
 from sealrun.errors import InputError
 from sealrun.plans.faults import explain, show_value
-from sealrun.storage import Json
+from sealrun.storage import Json, read_json
 
 MAX_BYTES = 250_000
 MAX_VALUES = 20_000
@@ -77,6 +77,14 @@ def validate(schema: type[S], document: Json, path: Path) -> S:
         return schema.model_validate(document, context={"base": path.absolute().parent})
     except ValidationError as error:
         raise InputError("\n".join(f"{path}: {line}" for line in explain(error, schema))) from error
+
+
+def read_stored(schema: type[S], path: Path, newest_format: int) -> S:
+    """Reads a record that Sealrun wrote."""
+    try:
+        return schema.model_validate(read_json(path, newest_format=newest_format))
+    except ValidationError as error:
+        raise InputError(f"{path} is not as Sealrun wrote it. Restore it from a copy.") from error
 
 
 def _slot(node: Any, part: str, key: str) -> Any:

@@ -8,7 +8,7 @@ from sealrun.data.order import shuffled, split, subset
 from sealrun.data.settings import HubDataset, Source
 from sealrun.errors import InputError
 from sealrun.plans.methods.table import spec_of
-from sealrun.plans.plan import DataPin, Plan
+from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import Scorer, load_scorer
 
@@ -32,10 +32,10 @@ def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
             return source.model_copy(update={"revision": commits[source.hub, source.revision]})
         return source
 
-    def at_most(rows: Dataset[Any], count: int | None) -> Dataset[Any]:
-        return subset(rows, count, recipe.seed) if count and count < len(rows) else rows
+    def at_most(rows: Dataset[Any], count: int | None, seed: int) -> Dataset[Any]:
+        return subset(rows, count, seed) if count else rows
 
-    stages = [at_most(method.open(pinned(stage.dataset)), stage.max_rows) for stage in recipe.ladder]
+    stages = [at_most(method.open(pinned(stage.dataset)), stage.max_rows, recipe.seed) for stage in recipe.ladder]
     if (settings := recipe.evaluation) is None:
         return Inputs(stages, None)
     if settings.dataset is not None:
@@ -44,8 +44,7 @@ def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
         assert settings.split is not None
         # Not the recipe's seed: the seeds of a sweep must be measured on the same rows.
         stages[0], held_out = split(stages[0], settings.split, 0)
-    if settings.max_rows and settings.max_rows < len(held_out):
-        held_out = subset(held_out, settings.max_rows, 0)
+    held_out = at_most(held_out, settings.max_rows, 0)
     method.check_evaluation(held_out)
     return Inputs(stages, held_out)
 
@@ -53,7 +52,7 @@ def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
 def planned_inputs(plan: Plan) -> Inputs:
     """The rows that the plan hashed, or an error."""
     inputs = open_inputs(plan.recipe, plan)
-    for pin, rows in zip(_data_pins(plan), inputs.all, strict=True):
+    for pin, rows in zip(plan.data_pins, inputs.all, strict=True):
         if rows.sha256 != pin.sha256:
             changed = {path for path, _ in set(rows.files.items()) ^ set(pin.files.items())} or set(pin.files)
             raise InputError(
@@ -85,15 +84,10 @@ def row_at(place: int, rows: int, seed: int, stage: int) -> int:
     return shuffled(position, rows, seed, stage, epoch)
 
 
-def _data_pins(plan: Plan) -> list[DataPin]:
-    return [*plan.stages, plan.evaluation] if plan.evaluation else list(plan.stages)
-
-
 def _commits(plan: Plan | None) -> dict[tuple[str, str | None], str | None]:
     if plan is None:
         return {}
-    sources = [stage.dataset for stage in plan.recipe.ladder] + [
-        plan.recipe.evaluation.dataset if plan.recipe.evaluation else None
-    ]
-    pairs = zip(sources, _data_pins(plan), strict=False)
+    recipe = plan.recipe
+    sources = [*(stage.dataset for stage in recipe.ladder), recipe.evaluation and recipe.evaluation.dataset]
+    pairs = zip(sources, plan.data_pins, strict=False)
     return {(source.hub, source.revision): pin.revision for source, pin in pairs if isinstance(source, HubDataset)}

@@ -1,12 +1,7 @@
 """sealrun.json, in a model that we wrote: the run that made it, and how its prompts were put together."""
 
-from pathlib import Path
-
-from pydantic import ValidationError
-
-from sealrun.errors import InputError
 from sealrun.settings import Section
-from sealrun.storage import Json, read_json
+from sealrun.storage import Json
 
 FORMAT = 1
 ORIGIN_FILE = "sealrun.json"
@@ -39,12 +34,3 @@ class Origin(Section):
     method: str
     prompts: Prompts
     fingerprint: Json
-
-
-def read_origin(folder: Path) -> Origin | None:
-    if not (path := folder / ORIGIN_FILE).exists():
-        return None
-    try:
-        return Origin.model_validate(read_json(path, newest_format=FORMAT))
-    except ValidationError as error:
-        raise InputError(f"{path} is not as Sealrun wrote it. Restore it from a copy.") from error

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from sealrun import hub
 from sealrun.errors import InputError
-from sealrun.plans.origin import ORIGIN_FILE, Ancestor, Origin, read_origin
+from sealrun.plans.documents import read_stored
+from sealrun.plans.origin import FORMAT, ORIGIN_FILE, Ancestor, Origin
 from sealrun.plans.recipe import ModelSettings
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_file, hash_value, read_json
@@ -103,7 +104,8 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
         return ModelPin(config=settings.config, tokenizer=tokenizer)
 
     named = pin(_model_folder(settings.name), settings.revision, everything)
-    origin = None if named.commit else read_origin(Path(named.name))
+    origin_file = Path(named.name, ORIGIN_FILE)
+    origin = read_stored(Origin, origin_file, FORMAT) if not named.commit and origin_file.exists() else None
     if _ADAPTER_CONFIG not in named.files:
         _require_weights(named)
         return ModelPin(weights=named, tokenizer=tokenizer or _tokenizer_of(named), origin=origin)

@@ -91,6 +91,14 @@ class Plan(Section):
     def folder(self) -> Path:
         return Path(self.recipe.output_dir)
 
+    @property
+    def data_pins(self) -> list[DataPin]:
+        return [*self.stages, self.evaluation] if self.evaluation else list(self.stages)
+
+    @property
+    def data_files(self) -> dict[str, str]:
+        return {file: digest for pin in self.data_pins for file, digest in pin.files.items()}
+
     def to_json(self) -> Json:
         return self.model_dump(mode="json")
 

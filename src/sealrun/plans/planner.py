@@ -28,14 +28,15 @@ def make_plan(
     The Hub commits of `earlier` stay. By default it is the plan of the run in output_dir.
     """
     require_engine(recipe)
-    earlier = earlier or _existing_plan(Path(recipe.output_dir))
+    if earlier is None and Path(recipe.output_dir, "plan.json").is_file():
+        earlier = read_plan(Path(recipe.output_dir))
     method = spec_of(recipe, earlier)
     batch = _global_batch(recipe, earlier, workers)
     method.check(batch)
     rows_per_update = batch // method.sequences_per_row
     same_model = earlier and earlier.recipe.model.revision == recipe.model.revision
     model = pin_model(recipe.model, earlier.model if earlier and same_model else None)
-    code = _code_hashes(recipe)
+    code = {name: digest for name in method.scorers if (digest := code_hash(name))}
     inputs = open_inputs(recipe, earlier)
     _keep_inputs_outside(recipe, path, model, code, inputs)
 
@@ -80,10 +81,6 @@ def make_plan(
     ).identified()
 
 
-def _existing_plan(folder: Path) -> Plan | None:
-    return read_plan(folder) if (folder / "plan.json").is_file() else None
-
-
 def _global_batch(recipe: Recipe, earlier: Plan | None, workers: int | None) -> int:
     def per_worker(recipe: Recipe) -> int | None:
         training = recipe.training
@@ -104,13 +101,6 @@ def _launched_workers() -> int:
                 raise InputError(f'{name} is "{count}", which is no count of workers. Correct it, or unset it.')
             return int(count)
     return 1
-
-
-def _code_hashes(recipe: Recipe) -> dict[str, str]:
-    names = [reward.name for reward in spec_of(recipe).rewards]
-    if recipe.evaluation and recipe.evaluation.scorer:
-        names.append(recipe.evaluation.scorer)
-    return {name: digest for name in names if (digest := code_hash(name))}
 
 
 def _data_pin(rows: Dataset[Any]) -> Json:

@@ -10,18 +10,7 @@ from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
 from sealrun.plans.decentralized import DecentralizedSettings
 from sealrun.plans.methods.table import METHODS, methods_where, spec_of
 from sealrun.plans.speech import SpeechSettings
-from sealrun.settings import (
-    CodeName,
-    Count,
-    Fraction,
-    LocalPath,
-    ModelName,
-    Name,
-    NonNegative,
-    Positive,
-    Section,
-    Text,
-)
+from sealrun.settings import CodeName, Count, Fraction, LocalPath, ModelName, Name, NonNegative, Positive, Section, Text
 
 
 class ModelSettings(Section):

@@ -9,7 +9,7 @@ from sealrun.runs.interfaces import Notify, say_nothing
 from sealrun.runs.job import Job
 from sealrun.runs.pace import require_time_left
 from sealrun.runs.seals import FORMAT, Damaged, RunRecord, read_stamped
-from sealrun.storage import read_json
+from sealrun.storage import Json, read_json
 
 
 def require_own_folder(job: Job) -> None:
@@ -19,12 +19,7 @@ def require_own_folder(job: Job) -> None:
         raise InputError(f"output_dir {folder} is a file. Name a folder for the run.")
     if (folder / layout.PLAN).exists():
         stored = read_json(folder / layout.PLAN, newest_format=FORMAT)
-        if stored.get("plan_id") != job.plan_id:
-            changes = differences(stored.get("definition") or {}, job.plan["definition"])
-            raise InputError(
-                "\n  ".join([f"{folder} holds a run of another plan. What differs:", *changes])
-                + "\nPut that back to resume the run, or choose another output_dir."
-            )
+        require_own_plan(job, folder, stored, "choose another output_dir")
     elif (record := stored_record(job)) is None or record.plan_id != job.plan_id:
         names = sorted(path.name for path in folder.glob("*"))
         if others := [name for name in names if name not in layout.NOT_CONTENT and not layout.is_unfinished(name)]:
@@ -33,6 +28,15 @@ def require_own_folder(job: Job) -> None:
                 f"{folder} holds files that are not this run's ({', '.join(others[:3])}{more}), and is left as it is.\n"
                 "Choose an empty or new output_dir."
             )
+
+
+def require_own_plan(job: Job, place: object, stored: Json, otherwise: str) -> None:
+    if stored.get("plan_id") != job.plan_id:
+        changes = differences(stored.get("definition") or {}, job.plan["definition"])
+        raise InputError(
+            "\n  ".join([f"{place} holds a run of another plan. What differs:", *changes])
+            + f"\nPut that back to resume the run, or {otherwise}."
+        )
 
 
 def stored_record(job: Job) -> RunRecord | None:

@@ -7,11 +7,9 @@ import shutil
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import BaseFileLock
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.plans.difference import differences
@@ -53,7 +51,7 @@ class Keeper:
         self.admitted = self.begun = False
         self._present: dict[int, CheckpointSeal] = {}
         self._evaluation: dict[str, float] = {}
-        self._lock: BaseFileLock | None = None
+        self._lock = ExitStack()
         self._results = threading.Lock()
         self._save_began = 0.0
 
@@ -63,7 +61,7 @@ class Keeper:
         self._host.open(self.events.notify)
         if result := self._finished():
             return result
-        self._lock = take_lock(self.run)
+        self._lock.enter_context(take_lock(self.run))
         admission.require_own_folder(self.job)
         found = resume.survey(self.run, self.job.plan_id)
         if not self._finished() and self._host.restore(found.step if (self.run / layout.RECORD).exists() else None):
@@ -290,6 +288,5 @@ class Keeper:
 
     def release(self) -> None:
         self.sealer.close()
-        if self._lock:
-            with suppress(OSError):
-                self._lock.release()
+        with suppress(OSError):
+            self._lock.close()

@@ -1,24 +1,23 @@
 """One writer for each run. The operating system frees the lock when its holder dies."""
 
 import fcntl
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from sealrun.errors import InputError
 from sealrun.runs.layout import LOCK
 
 
-def take_lock(run: Path) -> BaseFileLock:
+def take_lock(run: Path) -> AbstractContextManager[object]:
     run.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run / LOCK, thread_local=False)
     try:
-        lock.acquire(timeout=0.5)  # `is_live` holds it for an instant
+        return FileLock(run / LOCK, thread_local=False).acquire(timeout=0.5)  # `is_live` holds it for an instant
     except Timeout:
         raise InputError(
             f"{run} is in use: another process is running it. Wait for that one, stop it, or choose another output_dir."
         ) from None
-    return lock
 
 
 def is_live(run: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from sealrun.errors import InputError
 from sealrun.runs.layout import RESULT
@@ -15,10 +15,8 @@ class Best(Section):
     metrics: dict[str, float]
 
 
-class Result(Section):
+class Result(Section, extra="allow"):
     """A key that it was not given stays out of its JSON. What only some steppers add is in `model_extra`."""
-
-    model_config = ConfigDict(extra="allow")
 
     format: int = 1
     status: str
@@ -47,7 +45,6 @@ class Result(Section):
     initial_weights_sha256: str | None = None
     trained_parameters: int | None = None
     peak_device_memory_bytes: int | None = None
-    dropped_rows: int = 0
     model_step: int | None = None
     metrics: dict[str, int | float | None] = {}
 

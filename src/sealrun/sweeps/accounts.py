@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sealrun.errors import SealrunError
-from sealrun.hosts.slurm_jobs import accounting, queued_tasks
+from sealrun.hosts.slurm_jobs import Attempt, accounting, queued_tasks
 from sealrun.sweeps.frozen import Sweep
-from sealrun.sweeps.launches import Launch, TaskEnd, read_launches
+from sealrun.sweeps.launches import Launch, read_launches
 
 _PASSING = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED", "SUSPENDED", "RESIZING"}
 _LAG_SECONDS = 10
@@ -62,18 +62,12 @@ def read_accounts(sweep: Sweep) -> Accounts:
     return Accounts(launches, damage, queued)
 
 
-def _ends(job_id: str, runs: list[str], waiting: set[str]) -> dict[str, TaskEnd]:
+def _ends(job_id: str, runs: list[str], waiting: set[str]) -> dict[str, Attempt]:
     """The accounting database hears of a task's end a moment after the queue does."""
     deadline = time.monotonic() + _LAG_SECONDS
     while True:
         attempts = accounting(job_id)
         left = {run: attempts[task] for task, run in enumerate(runs) if task in attempts and run not in waiting}
         if time.monotonic() > deadline or not any(attempt.state in _PASSING for attempt in left.values()):
-            return {
-                run: TaskEnd(
-                    state=last.state, exit_code=f"{last.exit_code}:{last.signal}", start=last.start, end=last.end
-                )
-                for run, last in left.items()
-                if last.state not in _PASSING
-            }
+            return {run: last for run, last in left.items() if last.state not in _PASSING}
         time.sleep(1)

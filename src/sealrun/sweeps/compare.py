@@ -8,12 +8,12 @@ from pathlib import Path
 
 from sealrun.errors import InputError, near_miss
 from sealrun.plans.difference import differences
-from sealrun.scoring.statistics import mean, sample_std, student_difference
+from sealrun.scoring.statistics import mean, sample_std
 from sealrun.storage import Json, hash_file, timestamp, write_json
 from sealrun.sweeps.audit import examine
 from sealrun.sweeps.evidence import kind_of
 from sealrun.sweeps.frozen import FORMAT, open_sweep
-from sealrun.sweeps.records import LEVEL, TOO_FEW, Record, by_settings, settings_key, value_key
+from sealrun.sweeps.records import Record, by_settings, paired, settings_key, value_key
 from sealrun.sweeps.tables import FACT_COLUMNS, read_runs, write_groups, write_table
 
 COMPARISON = "comparison.json"
@@ -216,18 +216,13 @@ def _group(pairs: list[Pair]) -> Json:
 
 def _statistics(values: list[Json]) -> Json:
     a, b, paired_differences = ([value[key] for value in values] for key in ("a", "b", "difference"))
-    paired = student_difference(paired_differences)
     return {
         "seeds": len(values),
         "mean_a": mean(a),
         "std_a": sample_std(a),
         "mean_b": mean(b),
         "std_b": sample_std(b),
-        "difference": paired.difference,
-        "paired_std": paired.std,
-        "low": paired.low,
-        "high": paired.high,
-        "verdict": TOO_FEW if paired.p_value >= LEVEL else "A is higher" if paired.difference > 0 else "A is lower",
+        **paired(paired_differences, above="A is higher", below="A is lower"),
     }
 
 

@@ -6,11 +6,11 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.operations.planning import plan_recipe
 from sealrun.plans.difference import differences
 from sealrun.plans.plan import Plan
-from sealrun.storage import Json
+from sealrun.storage import Json, timestamp
 from sealrun.sweeps.audit import examine
 from sealrun.sweeps.evidence import input_hashes
 from sealrun.sweeps.frozen import Sweep, freeze
-from sealrun.sweeps.planning import existing, seed_picks_rows, with_recipe
+from sealrun.sweeps.planning import existing, seed_picks_rows
 from sealrun.sweeps.records import settings_key
 from sealrun.sweeps.status import SETTLED, rank_sweep
 
@@ -48,7 +48,7 @@ def _reseeded(plan: Plan, seed: int, root: Path) -> Plan:
         checkpoint = checkpoint.model_copy(update={"remote": checkpoint.remote.rpartition("/")[0]})
     recipe = plan.recipe.model_copy(update={"seed": seed, "output_dir": str(root), "checkpoint": checkpoint})
     if not seed_picks_rows(recipe):
-        return with_recipe(plan, recipe)
+        return plan.identified(recipe=recipe, created=timestamp())
     again = plan_recipe(recipe)
     if changes := differences(input_hashes(plan), input_hashes(again)):
         raise InputError("\n  ".join(["The inputs changed after the sweep:", *changes]) + "\nPut them back.")

@@ -43,7 +43,7 @@ def data_hash(plan: Plan) -> str:
 
 def input_hashes(plan: Plan) -> dict[str, str]:
     """The hash of each file that a plan reads, and the commit of each model from the Hub."""
-    found = {file: digest for pin in (*plan.stages, plan.evaluation) if pin for file, digest in pin.files.items()}
+    found = plan.data_files
     for pin in plan.model.pins:
         found |= {f"{pin.name}/{file}": digest for file, digest in pin.files.items()}
         found |= {f"{pin.name}@{plan.recipe.model.revision or 'main'}": pin.commit} if pin.commit else {}

@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from sealrun.errors import InputError, SealrunError
+from sealrun.plans.documents import read_stored
 from sealrun.plans.environment import PACKAGE, source_hash
 from sealrun.plans.plan import Plan, follow
 from sealrun.runs.seals import InnerPath, entries
@@ -119,9 +120,7 @@ def open_sweep(path: Path) -> Sweep:
     if not is_sweep(path):
         raise InputError(f"{path} is not a sweep's folder: it has no {MANIFEST}. Give the sweep's output_dir.")
     try:
-        return Sweep(path.resolve(), Manifest.model_validate(read_json(path / MANIFEST, newest_format=FORMAT)))
-    except ValidationError as error:
-        raise SealrunError(f"{path / MANIFEST} is not as Sealrun wrote it. Restore it from a copy.") from error
+        return Sweep(path.resolve(), read_stored(Manifest, path / MANIFEST, FORMAT))
     except InputError as error:
         raise SealrunError(str(error)) from error
 

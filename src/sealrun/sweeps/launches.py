@@ -4,22 +4,13 @@ import socket
 
 from pydantic import Field
 
+from sealrun.hosts.slurm_jobs import Attempt
 from sealrun.runs.seals import Damaged, Stamped, read_stamped
-from sealrun.settings import Section
 from sealrun.storage import timestamp
 from sealrun.sweeps.definition import Cell
 from sealrun.sweeps.frozen import Sweep
 
 LAUNCHES = "launches"
-
-
-class TaskEnd(Section):
-    """How a task ended, in the words of sacct."""
-
-    state: str
-    exit_code: str
-    start: str | None
-    end: str | None
 
 
 class Launch(Stamped):
@@ -31,7 +22,7 @@ class Launch(Stamped):
     runs: list[str]
     """In an array, task n runs the nth of these."""
     job_id: str | None = None
-    ended: dict[str, TaskEnd] = Field(default_factory=dict)
+    ended: dict[str, Attempt] = Field(default_factory=dict)
     """By run. It is saved because a cluster forgets its jobs."""
 
     def save(self, sweep: Sweep) -> None:

@@ -83,16 +83,13 @@ def _drift(sweep: Sweep, recipes: list[Recipe]) -> Iterator[str]:
     """Edits that a user may expect to take effect, and that a frozen sweep does not see."""
     if source_hash() != sweep.manifest.environment["sealrun_source"]:
         yield "Sealrun has changed since this sweep was frozen. Its runs use the frozen copy."
-    names = {reward.name for recipe in recipes for reward in spec_of(recipe).rewards}
-    names |= {recipe.evaluation.scorer for recipe in recipes if recipe.evaluation and recipe.evaluation.scorer}
+    names = {name for recipe in recipes for name in spec_of(recipe).scorers}
     for file in sorted({function.file for name in names if (function := UserFunction.parse(name))}):
         if file.is_file() and hash_file(file) not in sweep.manifest.files.values():
             yield f"{file} has changed since this sweep was frozen. Its runs use the frozen copy."
-    plan = sweep.plan(sweep.cells[0])
-    data = {Path(file): digest for pin in (*plan.stages, plan.evaluation) if pin for file, digest in pin.files.items()}
-    for file, digest in data.items():
-        if file.is_file() and hash_file(file) != digest:
-            yield f"{file} has changed since this sweep was frozen. Its results are of the earlier contents."
+    for name, digest in sweep.plan(sweep.cells[0]).data_files.items():
+        if Path(name).is_file() and hash_file(Path(name)) != digest:
+            yield f"{name} has changed since this sweep was frozen. Its results are of the earlier contents."
 
 
 def _frozen_listing(sweep: Sweep) -> Json:
@@ -142,7 +139,7 @@ def _plan_all(protocol: Protocol, recipes: list[Recipe]) -> list[Plan]:
                 planned[key] = plan_recipe(recipe)
             except InputError as error:
                 raise InputError(f"{error}\n(With {describe(cell.settings)}.)") from error
-        plans.append(with_recipe(planned[key], recipe))
+        plans.append(planned[key].identified(recipe=recipe, created=timestamp()))
     return plans
 
 
@@ -162,8 +159,3 @@ def _require_sweepable(recipe: Recipe, metric: str) -> None:
 
 def seed_picks_rows(recipe: Recipe) -> bool:
     return any(stage.max_rows for stage in recipe.ladder)
-
-
-def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
-    """The plan of a recipe that reads the same rows and model as `plan`'s, for as many updates."""
-    return plan.identified(recipe=recipe, created=timestamp())

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from sealrun.scoring.statistics import mean, sample_std, student_difference
+from sealrun.scoring.statistics import mean, sample_std
 from sealrun.storage import Json
-from sealrun.sweeps.records import LEVEL, TOO_FEW, Record, by_settings, settings_key, spell, value_key, values_of
+from sealrun.sweeps.records import TOO_FEW, Record, by_settings, paired, settings_key, spell, value_key, values_of
 
 Goal = Literal["min", "max"]
 
@@ -28,7 +28,7 @@ def rank(records: list[Record], metric: str, goal: Goal, *, favourite: Json | No
         if group is chosen[0]:
             group["verdict"] = "winner" if favourite is None else "earlier winner"
         else:
-            group |= _difference(group, chosen[0], sign)
+            group |= _difference(group, chosen[0], goal)
     winner = {key: ranked[0][key] for key in ("settings", "mean", "std", "seeds")} if ranked else None
     ranking = {
         "metric": metric,
@@ -58,19 +58,11 @@ def _group(runs: list[Record]) -> Json:
     }
 
 
-def _difference(group: Json, best: Json, sign: int) -> Json:
+def _difference(group: Json, best: Json, goal: Goal) -> Json:
     theirs = {run["seed"]: run["value"] for run in best["values"]}
     differences = [run["value"] - theirs[run["seed"]] for run in group["values"] if run["seed"] in theirs]
-    if not differences:
-        return {"verdict": TOO_FEW}
-    paired = student_difference(differences)
-    return {
-        "difference": paired.difference,
-        "paired_std": paired.std,
-        "low": paired.low,
-        "high": paired.high,
-        "verdict": TOO_FEW if paired.p_value >= LEVEL else "worse" if sign * paired.difference > 0 else "better",
-    }
+    above, below = ("worse", "better") if goal == "min" else ("better", "worse")
+    return paired(differences, above=above, below=below) if differences else {"verdict": TOO_FEW}
 
 
 def _confirmation(groups: list[Json]) -> str:

@@ -64,14 +64,11 @@ def left_to_run(sweep: Sweep) -> list[Cell]:
 def claim(sweep: Sweep) -> Iterator[list[Cell]]:
     """The runs that are left, which nobody else starts meanwhile. The code and libraries must be the frozen ones."""
     sweep.require_whole()
-    lock = take_lock(sweep.root)
-    try:
+    with take_lock(sweep.root):
         if cells := left_to_run(sweep):
             _require_libraries(sweep)
             (sweep.root / LOGS).mkdir(exist_ok=True)
         yield cells
-    finally:
-        lock.release()
 
 
 def _require_libraries(sweep: Sweep) -> None:

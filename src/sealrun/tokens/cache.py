@@ -13,7 +13,7 @@ from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.plans.cache import cached
 from sealrun.storage import Json
-from sealrun.tokens.overlong import PROMPT, Limit
+from sealrun.tokens.overlong import Limit
 from sealrun.tokens.rendering import Renderer
 from sealrun.tokens.sequences import Sequence
 
@@ -24,11 +24,11 @@ _ARRAYS = {"tokens": np.int32, "ends": np.int64, "lengths": np.int64}
 class TokenizedRows:
     """`[i]` gives row i's sequences. A dropped row has none, and keeps its place."""
 
-    def __init__(self, folder: Path, limit: Limit) -> None:
+    def __init__(self, folder: Path, room: float) -> None:
         self._tokens, self._ends, lengths = (np.memmap(folder / name, kind, "r") for name, kind in _ARRAYS.items())
         self.lengths = np.asarray(lengths)
         """Of each row's longest sequence, dropped or not."""
-        self._room = limit.room
+        self._room = room
         self.overlong = np.flatnonzero(self.lengths > self._room)
         self.dropped = len(self.overlong)
 
@@ -53,34 +53,17 @@ class TokenizedRows:
         return {number: int(self.lengths[number]) for number in np.flatnonzero(self.lengths > room).tolist()}
 
 
-def tokenized(
-    rows: Dataset[Row], renderer: Renderer, *, max_length: int | None, overlong: str, context: int | None = None
-) -> TokenizedRows:
-    """`context` is the model's, past which an error does not advise raising `max_length`."""
-    return _cached(rows, renderer, "targets", renderer.sequences, Limit(overlong, max_length, context))
+def tokenized(rows: Dataset[Row], renderer: Renderer, limit: Limit) -> TokenizedRows:
+    """Each row's targets or, if `limit` keeps room for a completion, its prompt alone."""
 
+    def prompt(row: Row) -> list[Sequence]:
+        return [Sequence(renderer.prompt(row), [])]
 
-def prompted(
-    rows: Dataset[Row],
-    renderer: Renderer,
-    *,
-    max_length: int | None,
-    reserve: int,
-    overlong: str,
-    context: int | None = None,
-) -> TokenizedRows:
-    """Each row's prompt alone, with room for a completion of `reserve` tokens."""
-    limit = Limit(overlong, max_length, context, reserve, PROMPT)
-    return _cached(rows, renderer, "prompts", lambda row: [Sequence(renderer.prompt(row), [])], limit)
-
-
-def _cached(
-    rows: Dataset[Row], renderer: Renderer, kind: str, convert: Callable[[Row], list[Sequence]], limit: Limit
-) -> TokenizedRows:
+    kind, convert = ("prompts", prompt) if limit.reserve else ("targets", renderer.sequences)
     write = partial(_write, rows=rows, renderer=renderer, convert=convert)
     folder, index = cached("tokens", [kind, rows.sha256, renderer.sha256], write)
     renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
-    tokens = TokenizedRows(folder, limit)
+    tokens = TokenizedRows(folder, limit.room)
     limit.dropped(tokens.longer_than(limit.room), lambda number: rows[number].place, len(rows))
     return tokens
 

@@ -8,7 +8,7 @@ from sealrun.data.problems import SHOWN_PROBLEMS
 from sealrun.errors import InputError, counted
 
 ROW = "the row is {:,} tokens long"
-PROMPT = "the prompt is {:,} tokens long"
+_PROMPT = "the prompt is {:,} tokens long, its completion may take {:,} more"
 SPEECH = "the prompt and its frames take {:,} positions"
 
 
@@ -25,7 +25,7 @@ class Limit:
     context: int | None = None
     """The model's. It is the limit where there is no `max_length`, and no remedy goes past it."""
     reserve: int = 0
-    """What a row must leave free for its completion."""
+    """If the rows are prompts, what each must leave free for its completion."""
     wording: str = ROW
 
     @property
@@ -38,9 +38,8 @@ class Limit:
         if not (remedy := self.remedy(lengths, rows)):
             return set(overlong)
         first, *others = map(place, overlong[:SHOWN_PROBLEMS])
-        problem = self.wording.format(lengths[overlong[0]])
-        if self.reserve:
-            problem += f", its completion may take {self.reserve:,} more"
+        length = lengths[overlong[0]]
+        problem = _PROMPT.format(length, self.reserve) if self.reserve else self.wording.format(length)
         bound = "training.max_length" if self.max_length else "the model's context"
         problem += f", and {bound} is {self.room + self.reserve:,}"
         if others:

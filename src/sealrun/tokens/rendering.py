@@ -10,7 +10,7 @@ from typing import Any
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.plans.inputs import Inputs
-from sealrun.plans.pins import TOKENIZER_FILES, ModelPin, Pin
+from sealrun.plans.pins import TOKENIZER_FILES, ModelPin
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json, hash_value, read_json
 from sealrun.tokens.fields import FieldCheck
@@ -177,19 +177,19 @@ def tokenizer_rules(tokenizer: Any) -> Any:
     return backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
 
 
-def load_tokenizer(pin: ModelPin | Pin) -> Any:
+def load_tokenizer(model: ModelPin) -> Any:
     from transformers import AutoTokenizer
 
-    files = pin.tokenizer if isinstance(pin, ModelPin) else pin
-    with files.opened(TOKENIZER_FILES) as folder:
+    with model.tokenizer.opened(TOKENIZER_FILES) as folder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
             # With a config.json and no vocabulary, transformers makes an empty tokenizer and does not say so.
             if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
                 raise ValueError("it has no vocabulary")
         except Exception as error:  # the tokenizers library raises the base class
+            cause = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"model: the tokenizer of {files.name} cannot be loaded: {str(error).strip().partition(chr(10))[0]}\n"
+                f"model: the tokenizer of {model.tokenizer.name} cannot be loaded: {cause}\n"
                 "Save a tokenizer there with save_pretrained, or name one in model.tokenizer."
             ) from error
     return tokenizer

@@ -38,6 +38,12 @@ class Method(ABC):
         return []
 
     @property
+    def scorers(self) -> list[str]:
+        """The names of its rewards, and of the evaluation's scorer."""
+        scorer = self.recipe.evaluation and self.recipe.evaluation.scorer
+        return [reward.name for reward in self.rewards] + ([scorer] if scorer else [])
+
+    @property
     def sequences_per_row(self) -> int:
         """How much of the global batch a row takes."""
         return 1

@@ -37,8 +37,9 @@ class Sft(Method):
         return open_dataset(source, settings, PROMPTS if "eval_score" in self.metrics else TARGETS)
 
     def check_evaluation(self, rows: Dataset[Row]) -> None:
-        if self.recipe.evaluation and self.recipe.evaluation.scorer:
-            _check_scorable(rows, self.recipe.evaluation.scorer)
+        scorer = self.recipe.evaluation and self.recipe.evaluation.scorer
+        for name in [scorer] if scorer else [reward.name for reward in self.rewards]:
+            _check_scorable(rows, name)
 
     def shared_prompts(self, rows: Dataset[Row], evaluation: Dataset[Row]) -> tuple[int, list[str]]:
         return shared_prompts(rows, evaluation)
@@ -80,11 +81,6 @@ class Grpo(Sft):
         for reward in self.rewards:
             _check_scorable(rows, reward.name)
         return rows
-
-    def check_evaluation(self, rows: Dataset[Row]) -> None:
-        scorer = self.recipe.evaluation and self.recipe.evaluation.scorer
-        for name in [scorer] if scorer else [reward.name for reward in self.rewards]:
-            _check_scorable(rows, name)
 
     def check(self, global_batch_size: int) -> None:
         generations = self.recipe.training.num_generations

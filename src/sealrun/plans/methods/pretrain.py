@@ -19,13 +19,10 @@ from sealrun.storage import Json, read_json
 
 class Pretrain(Method):
     objective = "sealrun.training.objectives.pretrain:Pretrain"
-    inspector = "sealrun.operations.corpus_inspection:inspect_corpus"
+    inspector = "sealrun.operations.inspection:inspect_corpus"
     keys = frozenset({"training.max_tokens", "decentralized", "data.plain_text"})
     shardable = True
-
-    @property
-    def plain_text(self) -> bool:
-        return True
+    plain_text = True
 
     @property
     def models(self) -> int:

@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.overlap import shared_keys
 from sealrun.data.settings import Source
 from sealrun.data.speech import Spoken, Utterance
 from sealrun.errors import InputError
@@ -69,9 +70,6 @@ class Speech(Method):
 
     def shared_prompts(self, rows: Dataset[Utterance], evaluation: Dataset[Utterance]) -> tuple[int, list[str]]:
         """A text that is said anew is fair to hold out. Only the same recording is not."""
-        held_out = {key: number for number, key in enumerate(evaluation.prompt_keys())}
-        pairs = list(
-            {held_out[key]: number for number, key in enumerate(rows.prompt_keys()) if key in held_out}.items()
-        )
+        pairs = shared_keys(rows, evaluation)
         lines = [f"{evaluation[a].place} and {rows[b].place}: the same recording" for a, b in pairs[:_EXAMPLES]]
         return len(pairs), lines

@@ -13,7 +13,8 @@ from sealrun.evaluation.scoring import score_rows
 from sealrun.plans.inputs import planned_scorer
 from sealrun.scoring.scorers import Scorer
 from sealrun.storage import Json
-from sealrun.tokens.cache import TokenizedRows, prompted, tokenized
+from sealrun.tokens.cache import TokenizedRows, tokenized
+from sealrun.tokens.overlong import Limit
 from sealrun.tokens.rendering import plan_renderer
 from sealrun.training.executor import each_held_out
 from sealrun.training.objective import Setting
@@ -67,7 +68,5 @@ class Conversations:
         return {"dropped_rows": self.dropped, "path": "plain" if network.path == "plain" else "tree"}
 
     def _tokenize(self, rows: Dataset[Row], reserve: int) -> TokenizedRows:
-        overlong, limit, context = self.setting.plan.recipe.data.overlong, self.limit, self.context
-        if reserve:
-            return prompted(rows, self.renderer, max_length=limit, reserve=reserve, overlong=overlong, context=context)
-        return tokenized(rows, self.renderer, max_length=limit, overlong=overlong, context=context)
+        limit = Limit(self.setting.plan.recipe.data.overlong, self.limit, self.context, reserve)
+        return tokenized(rows, self.renderer, limit)
