@@ -102,14 +102,12 @@ def evaluate_rows(
     template_kwargs: Json | None = None,
     loss: bool = True,
     use_cpu: bool = False,
-    max_rows: int | None = None,
 ) -> list[Json]:
     """The lines of a results file, in the files' order, for a caller that holds a recipe's settings."""
     judge = load_scorer(scorer) if scorer else None
     rows = open_dataset(data, settings, PROMPTS if judge else TARGETS)
     if judge:  # row by row only: these may be any part of a dataset, such as those that call no tool
         check_rows(rows, judge.check)
-    rows = subset(rows, max_rows, 0) if max_rows else rows
     layout = Prompting(data=settings, chat_template_kwargs=TemplateSettings(**template_kwargs or {}))
     (results,), _ = _measure([pin_saved(model)], [layout], rows, judge, max_new_tokens, loss=loss, use_cpu=use_cpu)
     return list(map(asdict, results))

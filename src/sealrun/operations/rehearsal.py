@@ -67,9 +67,9 @@ def prepare(
     return Rehearsal(kind, plan, production, count)
 
 
-def rehearse(rehearsal: Rehearsal, progress: Progress, **options: Any) -> Json:
+def rehearse(rehearsal: Rehearsal, progress: Progress | None = None, **options: Any) -> Json:
     """As `training.train`, which gets `options`. A completed one has its verdict under `rehearsal`, for the leader."""
-    plan, clock = rehearsal.plan, _Clock(progress)
+    plan, clock = rehearsal.plan, _Clock(progress or Progress())
     try:
         pause = _resume_point(rehearsal)
         result = training.train(plan, progress=clock, pause_after=pause, resume_at_once=True, **options)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -24,7 +25,6 @@ _FORKS = multiprocessing.get_context("fork")
 
 @dataclass(frozen=True)
 class Outcome:
-    cell: Cell
     state: str
     """As in the sweep's status, or "refused" for bad input."""
     detail: str = ""
@@ -59,7 +59,7 @@ def run_missing(sweep: Sweep, jobs: int, say: Callable[[str], None]) -> list[Out
                     say(f"[{len(outcomes)}/{len(cells)}] {child.cell}: {outcome.state}{outcome.detail}")
                 elif signals.received:
                     child.process.terminate()
-        return outcomes + [Outcome(cell, "paused") for cell in waiting]
+        return outcomes + [Outcome("paused") for _ in waiting]
 
 
 def _shares(jobs: int, gpus: int) -> list[dict[str, str]]:
@@ -95,20 +95,17 @@ def _train(sweep: Sweep, cell: Cell, environment: dict[str, str], errors: Connec
 def _outcome(sweep: Sweep, child: _Child) -> Outcome:
     child.process.join()
     cell, code, metric = child.cell, child.process.exitcode or 0, sweep.protocol.metric
-    with child.errors as errors:
-        try:
-            error = errors.recv() if errors.poll() else None
-        except EOFError:
-            error = None
+    error = f"killed by {signal.Signals(-code).name}" if code < 0 else f"see {sweep.root / LOGS / cell.name}.log"
+    with suppress(EOFError), child.errors as errors:
+        if errors.poll():
+            error = errors.recv()
     child.process.close()
     run = read_run(sweep, cell)
     if run.state == "completed":
         value = run.metric(metric)
-        return Outcome(cell, run.state, f", with no {metric}" if value is None else f", {metric} {value:.5g}")
+        return Outcome(run.state, f", with no {metric}" if value is None else f", {metric} {value:.5g}")
     if run.result and run.state == "diverged":
-        return Outcome(cell, run.state, f" after {run.result.steps} updates")
+        return Outcome(run.state, f" after {run.result.steps} updates")
     if code == 0:
-        return Outcome(cell, "paused")
-    if error is None:
-        error = f"killed by {signal.Signals(-code).name}" if code < 0 else f"see {sweep.root / LOGS / cell.name}.log"
-    return Outcome(cell, "refused" if code == InputError.exit_status else "failed", f": {error}")
+        return Outcome("paused")
+    return Outcome("refused" if code == InputError.exit_status else "failed", f": {error}")
