@@ -21,8 +21,12 @@ from sealrun.training.workers import Workers
 
 TOPOLOGIES = ["complete", "one_peer_ring", "one_peer_exponential"]
 METHODS = list(itertools.product(["awc", "atc"], TOPOLOGIES))
-OWN_ARITHMETIC = {"family": "gemma2", "training": {"adam_epsilon": None}}
-"""The default ε magnifies any other rounding than the plain loop's, so it goes with a family on the plain path."""
+OWN_ARITHMETIC = {
+    "config": {"hidden_size": 24, "rope_parameters": {"rope_type": "dynamic", "factor": 1.0}},
+    "training": {"adam_epsilon": None},
+}
+"""The default ε magnifies any other rounding than the plain loop's, so it goes with a model on the plain path,
+whose products are too small for oneDNN."""
 ALONE = Workers(torch.device("cpu"))
 ONE_UPDATE = "--set", "runtime.max_invocation_seconds=0.001"
 
