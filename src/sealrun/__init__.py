@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. Every module below this one is private.
 """
 
+import os
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,11 @@ _HOMES = {
     "evaluate": "operations.evaluation",
     "export": "operations.export",
 }
+
+# OpenMP reads this when torch is imported. By default an idle thread spins for milliseconds, and beside another busy
+# process it then takes the core that the thread which it waits for needs.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 def __getattr__(name: str) -> Any:

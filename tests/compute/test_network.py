@@ -115,3 +115,14 @@ def test_the_copies_of_a_long_rows_keys_are_linear_in_its_length(monkeypatch):
     monkeypatch.setattr("sealrun.compute.kernels.blocks.scaled_dot_product_attention", counting)
     network.score([Sequence([5] * 20 + [n] * 3000, [3019]) for n in (6, 7)])
     assert 6000 < sum(seen) < 6 * 6000
+
+
+@pytest.mark.parametrize("max_tokens", [4096, 30])
+def test_a_trunk_of_several_prompts_gets_their_gradient_even_where_one_goes_on_as_another(max_tokens):
+    model, sequences = with_adapter(tiny_model("gemma3_text")), branching()
+    longer = sequences[0]._replace(trained=sequences[0].trained[2:])
+    sequences = [*sequences, longer]
+    expected = one_row_at_a_time(copy.deepcopy(model), sequences)
+    network = network_of(model, max_tokens=max_tokens)
+    trunk = network.extend(None, [row.ids[: row.untrained] for row in sequences])
+    assert_same(through(network, sequences, trunk=trunk), expected)

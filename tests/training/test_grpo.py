@@ -2,13 +2,17 @@ import json
 import statistics
 
 import pytest
+import torch
 from support.processes import sealrun as command
 from support.recipes import LETTERS, grpo_recipe, read_lines, training_lines, write_rows
 from support.tiny import save_tiny_model
 
 import sealrun
 from sealrun.operations import planning, training
+from sealrun.runs.interfaces import say_nothing
 from sealrun.training.objectives.rewards import advantages
+from sealrun.training.stepper import Training
+from sealrun.training.workers import Workers
 
 
 def run(recipe, **options):
@@ -122,3 +126,31 @@ def test_rollouts_from_prepacked_weights_resume_to_the_same_bits(tmp_path):
     resumed = command("train", recipe, "--json").json
     assert resumed["weights_sha256"] == unbroken["weights_sha256"] != unbroken["initial_weights_sha256"]
     assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(tmp_path / "unbroken/rollouts.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("keys", "times"),
+    [
+        ({}, 1),
+        ({"training": {"gradient_checkpointing": True}}, 1),
+        ({"lora": {"r": 4, "dropout": 0.1}}, 2),
+        ({"runtime": {"max_tokens_per_pass": 150}}, 2),
+    ],
+)
+def test_a_prompt_is_computed_once_unless_there_is_dropout_or_no_room(tmp_path, keys, times):
+    rows = [{"prompt": letter * 100, "number": 0} for letter in "ab"]
+    plan = planning.plan(grpo_recipe(tmp_path, rows=rows, reward="sum(ids) % 7", **keys))
+    stepper, computed = Training(plan, Workers(torch.device("cpu")), None, say_nothing), []
+    embeddings = stepper.objective.module.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    stepper.advance(1)
+    assert 220 * times < sum(computed) < 220 * times + 180
+
+
+def test_training_on_the_prompts_that_were_sampled_from_gives_the_same_updates(tmp_path, monkeypatch):
+    keys = {"rows": [{"prompt": "say" + " so" * n, "number": n} for n in range(6)], "training": {"beta": 0.1}}
+    run(grpo_recipe(tmp_path, **keys))
+    monkeypatch.setattr("sealrun.training.objectives.grpo.prefill", lambda *_: None)
+    run(grpo_recipe(tmp_path, "twice", **keys))
+    once, twice = ([line["grad_norm"] for line in training_lines(tmp_path / name)] for name in ("run", "twice"))
+    assert all(once) and once == pytest.approx(twice, rel=1e-4)

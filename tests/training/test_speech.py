@@ -155,3 +155,13 @@ def test_an_overlong_row_is_named_or_dropped(tmp_path):
     result = sealrun.train(recipe, overrides={"data.overlong": "drop"})
     assert (result["dropped_rows"], result["steps"]) == (1, 3)  # the dropped row's update is made, and logs no line
     assert sorted(line["frames"] for line in training_lines(tmp_path / "run")) == [1, 2]
+
+
+@pytest.mark.parametrize("lora", [{"r": 4}, None])
+def test_bf16_stays_near_fp32_and_saves_fp32(tmp_path, lora):
+    keys = {"model": str(shared_tiny_model()), "lora": lora}
+    sealrun.train(write_speech_recipe(tmp_path, "exact", **keys))
+    sealrun.train(write_speech_recipe(tmp_path, **keys), overrides={"training.bf16": True})
+    assert curve(tmp_path / "run") != curve(tmp_path / "exact")
+    torch.testing.assert_close(curve(tmp_path / "run"), curve(tmp_path / "exact"), rtol=0.05, atol=0)
+    assert {weight.dtype for weight in load_file(tmp_path / "run/model/model.safetensors").values()} == {torch.float32}

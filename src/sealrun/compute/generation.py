@@ -95,6 +95,8 @@ def generating(network: Network, *, packs: bool = False) -> ExitStack:
             stack.enter_context(rounded(network))
         elif packs and network.path != "plain":
             stack.enter_context(prepacked(network))
+        if network.path != "plain":  # other models may keep what they compute, and could not train with it
+            stack.enter_context(torch.inference_mode())
         return stack.pop_all()
 
 

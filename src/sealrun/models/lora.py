@@ -75,8 +75,13 @@ def _tied_targets(adapted: Any) -> dict[str, Any]:
 @contextmanager
 def _unrounded() -> Iterator[None]:
     """PEFT rounds a fresh adapter to the dtype of its layer. This gives it back the numbers that were drawn."""
-    drawn: list[tuple[Tensor, Tensor]] = []
-    with register_module_parameter_registration_hook(lambda _, __, weight: drawn.append((weight, weight.data))):
+    drawn: dict[tuple[nn.Module, str], Tensor] = {}
+
+    def note(layer: nn.Module, name: str, weight: Tensor) -> None:
+        drawn.setdefault((layer, name), weight.data)
+
+    with register_module_parameter_registration_hook(note):
         yield
-    for weight, numbers in drawn:
+    for (layer, name), numbers in drawn.items():
+        weight = layer.get_parameter(name)
         weight.data = numbers.to(weight.device)
