@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import torch
-
 import sealrun
 from benchmarks.side import Facts, Task, Turns
 from benchmarks.workloads import COMPLETION_TOKENS
@@ -39,6 +37,8 @@ def require_no_fallback(kind: str, message: str, /, **details: object) -> None:
 
 
 def decoding(task: Task, turns: Turns) -> None:
+    import torch  # after Sealrun, which tells OpenMP how long to spin
+
     keep_freed_memory()
     given = json.loads(task.inputs.read_text())
     plan, device = planning.plan(task.recipe), choose_device(task.device == "cpu")
