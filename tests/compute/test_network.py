@@ -102,7 +102,7 @@ def test_in_bf16_a_confident_token_keeps_its_gradient():
     for bf16 in (False, True):
         hidden = (head.layer.weight[target] * 60).requires_grad_()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            logprob = head.logprobs(hidden, target)
+            logprob = head.logprobs(hidden, target, 1)
         logprob.backward()
         slopes.append(hidden.grad)
     assert -1e-3 < logprob < 0 and (slopes[1] - slopes[0]).norm() < 0.1 * slopes[0].norm()

@@ -1,6 +1,7 @@
 """What the GPU's path must do, as far as a CPU and the meta device can show it."""
 
 import copy
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from support.gradients import assert_same, branching, network_of, one_row_at_a_time, through, tune, with_adapter
 from support.tiny import tiny_model
 
+from sealrun.compute import devices
 from sealrun.compute.decoding import Decoding
 from sealrun.compute.generation import generate, generating
 from sealrun.compute.memory import bytes_per_token, fitting_tokens
@@ -64,7 +66,7 @@ def test_the_memory_of_a_token_is_measured_on_two_layers_and_holds_for_all(lora)
 
 def test_a_pass_and_a_trunk_fit_the_free_memory():
     network = network_of(tiny_model(), "blocks").to("meta")
-    sizes = [fitting_tokens(network, 2 * 10**6, gigabytes * 10**9) for gigabytes in (1, 20, 23, 70, 900)]
+    sizes = [fitting_tokens(network, 2 * 10**6, gigabytes * 10**9) for gigabytes in (1, 12, 16, 70, 900)]
     assert sizes == [512, 2048, 2048, 8192, 16384]
 
 
@@ -89,3 +91,24 @@ def test_one_graph_serves_every_layer_and_size_and_another_every_decode_step(mon
         assert_same(through(network, branching()), expected)
     assert [generate(network, batch, [], 20, temperature=1.0) for batch in prompts] == completions
     assert graphs["unique_graphs"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "bf16"), [("compiled", False), ("compiled", True), ("fused", False)])
+def test_flex_traces_once_for_all_sizes_and_gives_the_models_gradient(path, bf16, monkeypatch):
+    """All but the making of GPU code: the traced graphs run on FlexAttention's reference maths."""
+    tune(monkeypatch, kernel=devices._GPU.kernel, probe_shape=(4, 320))
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    traced = cache(partial(torch.compile, fullgraph=True, dynamic=False, backend="aot_eager"))
+    monkeypatch.setattr("sealrun.compute.compiling._compiled", lambda function, _: traced(function))
+    model = with_adapter(tiny_model("qwen3", num_hidden_layers=3))
+    expected = one_row_at_a_time(copy.deepcopy(model), branching())
+    torch._dynamo.reset()
+    network, graphs = network_of(model, path, bf16=bf16).train(), torch._dynamo.utils.counters["stats"]
+    assert (network.path, network.faults) == (path, {})
+    graphs.clear()
+    for network.max_tokens in (4096, 300, 30):
+        network.zero_grad()
+        assert_same(through(network, branching()), expected, tolerance=0.05 if bf16 else 1e-5)
+        network.score(branching())
+    assert not graphs["unique_graphs"]

@@ -93,7 +93,7 @@ def test_another_compile_setting_takes_effect_and_the_stretch_before_it_replays(
 
 
 def test_a_pass_size_from_free_memory_is_kept_when_other_memory_is_free(tmp_path, monkeypatch):
-    tune(monkeypatch, pass_tokens=None, logits_per_chunk=1)
+    tune(monkeypatch, pass_tokens=None)
     monkeypatch.setattr("sealrun.training.language.free_memory", lambda _: 40 * 10**6)
     run(recipe := write_recipe(tmp_path, training=CPU), pause_after=2)
     first = choices(tmp_path / "run")["pass_tokens"]

@@ -11,6 +11,9 @@ from sealrun.compute.compiling import compiled, vary
 from sealrun.compute.devices import tuning
 from sealrun.compute.linear import is_plain_linear, linear
 
+CHUNKS_PER_PASS = 4
+"""A chunk of logits is for at most this part of a pass's tokens, so that the pass size bounds its memory too."""
+
 
 class Head:
     """A model's output layer, with the scaling and capping that its configuration names."""
@@ -27,9 +30,12 @@ class Head:
             return logits.mul(self.scale / self.cap).tanh().mul(self.cap / temperature)
         return logits if self.scale == temperature else logits * (self.scale / temperature)
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0, compiles: bool = False) -> Tensor:
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, pass_tokens: int, temperature: float = 1.0, compiles: bool = False
+    ) -> Tensor:
         """[tokens, width] and [tokens] give [tokens]. Where the layer's weight has a leading axis, so have they."""
-        size = max(tuning(hidden.device).logits_per_chunk // self.layer.weight.shape[:-1].numel(), 128)
+        fitting = tuning(hidden.device).logits_per_chunk // self.layer.weight.shape[:-1].numel()
+        size = max(min(fitting, pass_tokens // CHUNKS_PER_PASS), 128)
         chunks = list(zip(hidden.split(size, -2), targets.split(size, -1), strict=True))
         if (
             is_plain_linear(self.layer)

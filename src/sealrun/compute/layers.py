@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sealrun.compute.attention import Layout
 from sealrun.compute.compiling import compiled, vary
@@ -17,7 +16,7 @@ from sealrun.errors import InputError
 def decoder_layers(model: Any) -> nn.ModuleList:
     """Empty if the model does not keep them in one list."""
     lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList) and module)
-    return next((layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)), nn.ModuleList())
+    return next((layers for layers in lists if list(layers[0].children())), nn.ModuleList())
 
 
 def take_over(model: Any, *, recompute: bool = False) -> None:

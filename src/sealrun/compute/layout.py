@@ -10,6 +10,9 @@ from torch import Tensor
 from sealrun.compute.kernels.base import Kernel, Mask
 from sealrun.compute.tree import Tree, common_length
 
+FILLER = 5
+"""Any token but the padding token, whose embedding of zeros gives some models a gradient of NaN."""
+
 
 @dataclass
 class Trunk:
@@ -80,7 +83,7 @@ class TreeLayout:
 
         # Padding sees only itself. The compiler would treat a length of one block as a case of its own.
         size = max(count + -count % kernel.multiple, 2 * kernel.multiple)
-        self.tokens = np.pad(np.array(tree.tokens, np.int64)[own], (0, size - count))
+        self.tokens = np.pad(np.array(tree.tokens, np.int64)[own], (0, size - count), constant_values=FILLER)
         self.positions = np.pad(np.array(tree.depths, np.int64)[own], (0, size - count))
         first, end = np.pad(np.arange(size), (held, 0)), np.pad(np.arange(size) + 1, (held, 0))
         first[slots], end[slots] = before[:-1], before[tree.ends]

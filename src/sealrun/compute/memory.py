@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sealrun.compute.devices import tuning
+from sealrun.compute.head import CHUNKS_PER_PASS
 from sealrun.compute.layers import decoder_layers
 from sealrun.compute.network import SAFE_TOKENS, Network
 from sealrun.compute.probe import first_layers, probe_rows
@@ -43,6 +43,6 @@ def fitting_tokens(network: Network, per_token: int | None, free: int) -> int:
     """A power of two, so that a little more or less free memory seldom changes it."""
     if not per_token:  # the model's own forward pass makes the logits of every token
         return SAFE_TOKENS
-    room = _USABLE * free - _BYTES_PER_LOGIT * tuning(network.device).logits_per_chunk
-    tokens = max(int(room / (2 * per_token)), _LEAST_TOKENS)  # a trunk may be held beside the pass
+    logits = _BYTES_PER_LOGIT * network.head.layer.weight.shape[0] / CHUNKS_PER_PASS
+    tokens = max(int(_USABLE * free / (2 * per_token + logits)), _LEAST_TOKENS)  # a trunk may be held beside the pass
     return min(1 << (tokens.bit_length() - 1), _MOST_TOKENS)

@@ -15,7 +15,7 @@ from sealrun.compute.devices import tuning
 from sealrun.compute.head import Head, target_logprobs
 from sealrun.compute.kernels.base import Kernel
 from sealrun.compute.kernels.blocks import Blocks
-from sealrun.compute.layout import TreeLayout, Trunk
+from sealrun.compute.layout import FILLER, TreeLayout, Trunk
 from sealrun.compute.passes import Cutter, Fork, Group, Pass
 from sealrun.models.transfer import send
 from sealrun.tokens.sequences import Sequence
@@ -24,7 +24,7 @@ PATHS = ("compiled", "fused", "blocks", "plain")
 """Each is simpler than the one before. All but the last work on trees."""
 SAFE_TOKENS = 2048
 """The size of a pass on a GPU whose memory was not consulted."""
-IDLE = Sequence([0, 0], [1])
+IDLE = Sequence([FILLER, FILLER], [1])
 
 
 class Network(nn.Module):
@@ -117,7 +117,8 @@ class Network(nn.Module):
             pairs = (nodes - len(layout.trunk.positions)) << 32 | _targets(sequences)
             distinct, places = np.unique(pairs, return_inverse=True)
             hidden = self._tree_hidden(layout).index_select(0, self.tensor(distinct >> 32))
-            logprobs = self.head.logprobs(hidden, self.tensor(distinct & 0xFFFFFFFF), temperature, layout.compiles)
+            targets = self.tensor(distinct & 0xFFFFFFFF)
+            logprobs = self.head.logprobs(hidden, targets, self.max_tokens, temperature, layout.compiles)
             return logprobs.index_select(0, self.tensor(places))
 
     def extend(self, trunk: Trunk | None, prefixes: list[list[int]]) -> Trunk:

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from sealrun.compute.devices import tuning
 from sealrun.compute.generation import generating
 from sealrun.compute.kernels.base import Unsupported
 from sealrun.compute.layers import decoder_layers, take_over
+from sealrun.compute.layout import FILLER
 from sealrun.compute.linear import tune_linears
 from sealrun.compute.network import PATHS, Network
 from sealrun.compute.passes import Group
@@ -47,12 +49,14 @@ def settle(
     original, paths = causal_lm.config._attn_implementation, PATHS[PATHS.index(highest) : -1]
     tune_linears(network, tuned=False)
     take_over(causal_lm)
-    if paths and (fault := _fault(lambda: _check_trees(network))):
+    if paths and (fault := _fault(partial(_check_trees, network))):
         faults, paths = {paths[-1]: fault}, ()
-    with first_layers(network, device) if paths else ExitStack():
+    with first_layers(network, device) if paths else nullcontext():
         for path in paths:
-            if not (fault := _fault(lambda: _check_path(network, path, generates))):  # noqa: B023
-                break
+            # Rounding alone can send a token to another expert. That must not cost a model its trees.
+            with _unrounded(network) if path == paths[-1] else nullcontext():
+                if not (fault := _fault(partial(_check_path, network, path, generates))):
+                    break
             faults[path] = fault
     network.path = next((path for path in paths if path not in faults), "plain")
     if network.path == "plain" and causal_lm.config._attn_implementation != original:
@@ -65,7 +69,7 @@ def probe_rows(network: Network) -> list[Sequence]:
     """The same in every process, since the compiler tunes its code for the first size that it meets."""
     (count, length), draw = tuning(network.device).probe_shape, random.Random(0)
     length = min(length, context_length(network.causal_lm.config) or length)
-    tokens = range(min(len(network.head.layer.weight), 1000))
+    tokens = range(FILLER, min(len(network.head.layer.weight), 1000))
     prefix = draw.choices(tokens, k=length // 2)
     targets = sorted(range(length - 1, length // 2, -4))
     return [Sequence(prefix + draw.choices(tokens, k=length - len(prefix)), targets) for _ in range(count)]
@@ -94,17 +98,29 @@ def _check_trees(network: Network) -> None:
         raise Unsupported("its position encoding depends on the length of the row")
     if not (causal_lm._supports_attention_backend and decoder_layers(causal_lm)):
         raise Unsupported("its attention cannot be replaced")
-    with ExitStack() as stack:
-        if network.bf16:
-            stack.callback(setattr, network, "bf16", True)
-            stack.enter_context(_InFloat32())
-        network.eval().path, network.bf16 = "plain", False
+    with _unrounded(network):
+        network.eval().path = "plain"
         expected = network(_BRANCHES)
         causal_lm.set_attn_implementation(IMPLEMENTATION)
         network.path = "blocks"
         if not (network(_BRANCHES) - expected).abs().max() <= 1e-3 * expected.std() + 1e-5:
             raise Unsupported("a probe on a tree gave other results than the model itself")
         network.key_shapes = [(key.shape[1:], value.shape[1:]) for key, value in network.extend(None, [[0, 0]]).layers]
+
+
+@contextmanager
+def _unrounded(network: Network) -> Iterator[None]:
+    with _InFloat32() if network.bf16 else nullcontext(), _changed(network, bf16=False):
+        yield
+
+
+@contextmanager
+def _changed(target: object, **values: object) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(setattr, target, name, getattr(target, name))
+            setattr(target, name, value)
+        yield
 
 
 class _InFloat32(TorchFunctionMode):
@@ -126,10 +142,7 @@ def _check_path(network: Network, path: str, generates: bool) -> None:
             raise Unsupported(f"a probe's {what} differed from the model's own by {error / scale.norm():.2%}")
 
     def run(max_tokens: int) -> _Results:
-        with ExitStack() as stack:
-            for name, value in {"max_tokens": max_tokens, "max_examples": None}.items():
-                stack.callback(setattr, network, name, getattr(network, name))
-                setattr(network, name, value)
+        with _changed(network, max_tokens=max_tokens, max_examples=None):
             return _results(network, rows)
 
     network.train().path = "plain"
@@ -137,7 +150,8 @@ def _check_path(network: Network, path: str, generates: bool) -> None:
     expected = run(1)
     network.has_dropout = not torch.equal(network(rows[:1]), network(rows[:1]))
     if network.has_dropout:
-        expected = _results(network.eval(), rows)
+        network.eval()
+        expected = run(1)
     tune_linears(network)
     network.path, spread = path, expected.logprobs - expected.logprobs.mean()
     for max_tokens in (2**30, len(rows[0].ids)):  # as one tree, and below a trunk
@@ -191,8 +205,8 @@ def first_layers(network: Network, device: torch.device | None) -> Iterator[None
     shapes = [[(name, weight.shape) for name, weight in layer.named_parameters()] for layer in layers]
     kinds = list(zip(network.windows, shapes, strict=False))
     with ExitStack() as undo:
-        undo.callback(setattr, layers, "_modules", layers._modules)
-        layers._modules = dict(islice(layers._modules.items(), max(1, *map(kinds.index, kinds)) + 1))
+        first = dict(islice(layers._modules.items(), max(1, *map(kinds.index, kinds)) + 1))
+        undo.enter_context(_changed(layers, _modules=first))
         if device and device.type != home.type:
             undo.callback(network.to, home)
             network.to(device)

@@ -64,7 +64,7 @@ class Pack:
             if network.path == "plain":
                 return target_logprobs(network.model(**given).logits.float(), targets)
             hidden = network.causal_lm.base_model(**given).last_hidden_state
-            return network.head.logprobs(hidden.reshape(*targets.shape, -1), targets)
+            return network.head.logprobs(hidden.reshape(*targets.shape, -1), targets, network.max_tokens)
 
     def _lend(self, first: int, count: int) -> dict[str, Tensor]:
         """Views of some workers' weights, whose gradients add up in place. Those of one have no worker axis."""

@@ -27,11 +27,11 @@ class Flex(Kernel):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         if dropout:
             raise Unsupported("its attention has dropout")
+        operands = [tensor.contiguous()[None].transpose(1, 2) for tensor in (query, key, value)]
         if torch.compiler.is_compiling():
-            return self._attend(query, key, value, scale)
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        vary([(query, 0), (key, 0), (value, 0), *self.varying()])
-        output: Tensor = compiled(Flex._attend)(self, query, key, value, scale)
+            return self._attend(operands, scale)
+        vary([*((tensor, 2) for tensor in operands), *self.varying()])
+        output: Tensor = compiled(Flex._attend)(self, operands, scale)
         return output
 
     def varying(self) -> list[tuple[Tensor, int]]:
@@ -47,12 +47,11 @@ class Flex(Kernel):
         lists: list[Any] = self.lists
         return BlockMask((queries, keys), *lists, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=sees)  # type: ignore[misc]
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        mask = self.block_mask(query.shape[0], key.shape[0])
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        output: Any = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
-        result: Tensor = output[0].transpose(0, 1)
-        return result
+    def _attend(self, operands: list[Tensor], scale: float) -> Tensor:
+        query, key, value = operands
+        mask = self.block_mask(query.shape[2], key.shape[2])
+        output: Tensor = flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+        return output.squeeze(0).transpose(0, 1)
 
 
 def _blocks(mask: Mask) -> tuple[np.ndarray, np.ndarray]:
