@@ -1,11 +1,14 @@
+import gc
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from support.gradients import network_of, tune
 from support.tiny import VOCABULARY, tiny_model
 
+from sealrun.compute.decoding import Decoding
 from sealrun.compute.generation import generate
 from sealrun.models.lora import add_adapter
 from sealrun.plans.recipe import LoraSettings
@@ -39,6 +42,46 @@ def test_greedy_output_equals_that_of_transformers(device, family, shared, monke
     assert [completion.ids for completion in found] == expected
     assert [completion.finished for completion in found] == [ids[-1] in STOP_IDS for ids in expected]
     assert len({len(ids) for ids in expected}) > 1
+
+
+@pytest.mark.parametrize("device", [{"decoded_rows": 9}, LIKE_A_GPU], ids=["cpu", "like a gpu"])
+def test_rows_of_very_unequal_lengths_take_turns_without_touching_each_other(device, monkeypatch):
+    network = network_of(tiny_model(initializer_range=0.3, tie_word_embeddings=False))
+    for seed in range(8):
+        draw = random.Random(seed)
+        rows = [draw.choices(range(VOCABULARY), k=draw.choice([2, 25, 70])) for _ in range(draw.randint(9, 14))]
+        rows.append([VOCABULARY - 1] * draw.randint(1, 2))  # the shortest is the last to get a row
+        sample = partial(generate, network, stop_ids=STOP_IDS, max_new_tokens=30 + 70 * (seed % 2), temperature=1.0)
+        alone = [sample([row], seeds=[place])[0] for place, row in enumerate(rows)]
+        with monkeypatch.context() as patch:
+            tune(patch, **device)
+            assert sample(rows) == alone
+
+
+@pytest.mark.parametrize(
+    ("device", "rows", "ending"),
+    [
+        (LIKE_A_GPU, [[7] * 71, [8, 9]], 1),
+        ({"decoded_rows": 4}, [[7] * 30, [8] * 30, [9] * 30, list(range(10, 40)), [50, 51]], 2),
+    ],
+    ids=["a long row has ended", "a long row moves after a short one came"],
+)
+def test_rows_that_end_at_once_leave_the_others_as_they_are(device, rows, ending, monkeypatch):
+    network = network_of(tiny_model(initializer_range=0.3, tie_word_embeddings=False))
+    sample = partial(generate, network, temperature=1.0)
+    stop_ids = [made.ids[0] for made in sample(rows[:ending], [], 1)]
+    expected = [sample([row], stop_ids, 100, seeds=[place])[0] for place, row in enumerate(rows)]
+    tune(monkeypatch, **device)
+    assert sample(rows, stop_ids, 100) == expected
+
+
+def test_a_cache_is_freed_as_soon_as_its_batch_ends(request):
+    network = network_of(tiny_model())
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    generate(network, prompts(), [], 3)
+    assert not any(type(thing) is Decoding for thing in gc.get_objects())
 
 
 def test_draws_depend_on_neither_the_batch_nor_the_path():

@@ -3,12 +3,13 @@ import copy
 import pytest
 import torch
 from support.gradients import assert_same, branching, network_of, one_row_at_a_time, through, with_adapter
-from support.tiny import tiny_model
+from support.tiny import FAMILIES, tiny_model
 
 from sealrun.compute import decoding
 from sealrun.compute.devices import first_path
 from sealrun.compute.kernels import tiles
 from sealrun.compute.layout import Trunk
+from sealrun.compute.probe import first_layers
 from sealrun.models.lora import add_adapter
 from sealrun.plans.recipe import LoraSettings
 
@@ -23,6 +24,24 @@ def test_a_kernel_with_the_right_loss_and_a_wrong_gradient_is_not_used(bf16, mon
     monkeypatch.setattr(tiles, "_backward", lambda *given: [0.7 * part for part in backward(*given)])
     network = network_of(fresh_adapter(), bf16=bf16)
     assert network.path == "blocks" and "gradient differed" in network.faults["fused"]
+
+
+def test_a_kernel_that_fails_halfway_through_its_backward_pass_leaves_nothing_for_the_next(monkeypatch):
+    monkeypatch.setattr(tiles, "_backward", lambda *_: 1 / 0)
+    network = network_of(fresh_adapter())
+    assert network.path == "blocks" and "ZeroDivisionError" in network.faults["fused"]
+
+
+def test_a_layer_that_differs_only_in_a_setting_is_probed_too():
+    network = network_of(tiny_model(num_hidden_layers=6))
+    network.model.model.layers[3].self_attn.scaling = 1.0
+    with first_layers(network, None):
+        assert len(network.model.model.layers) == 4
+
+
+def test_a_model_that_attends_twice_in_a_layer_takes_the_plain_path(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "diffllama", FAMILIES["llama"])
+    assert network_of(tiny_model("diffllama")).path == "plain"
 
 
 def test_a_gradient_that_is_lost_at_a_trunk_is_noticed(monkeypatch):

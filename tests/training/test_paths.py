@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support.gradients import tune
 from support.pretraining import run
+from support.processes import on_ranks
 from support.processes import sealrun as command
 from support.recipes import grpo_recipe, read_lines, training_lines, write_recipe
 from support.tiny import shared_tiny_model
@@ -60,8 +61,7 @@ def test_a_compiled_run_resumes_to_the_same_bits_with_an_empty_compiler_cache(tm
 
     unbroken = train(write_recipe(tmp_path, "unbroken", **keys), "first")
     recipe = write_recipe(tmp_path, **keys)
-    while not (tmp_path / "run/checkpoints").exists() or not any((tmp_path / "run/checkpoints").iterdir()):
-        train(recipe, "first", "--set", "runtime.max_invocation_seconds=0.001", status=75)
+    train(recipe, "first", "--set", "runtime.max_invocation_seconds=0.001", status=75)
     resumed = train(recipe, "empty")
     assert choices(tmp_path / "run")["path"] == "compiled" and said(tmp_path / "run", "resumed")
     assert resumed["weights_sha256"] == unbroken["weights_sha256"] and resumed["same_bits"]
@@ -141,3 +141,14 @@ def test_in_bf16_frozen_weights_are_never_fp32_and_trained_ones_always(tmp_path,
         (True, torch.float32),
         (False, torch.bfloat16),
     }
+
+
+@pytest.mark.slow
+def test_compiled_layers_serve_sharded_workers_in_bf16_with_dropout_and_recomputation(tmp_path):
+    steps = CPU | {"bf16": True, "gradient_checkpointing": True}
+    keys = {"lora": {"r": 4, "dropout": 0.1}, "training": steps, "runtime": {"compile": True, "parallelism": "fsdp"}}
+    unbroken = on_ranks(2, "train", write_recipe(tmp_path, "unbroken", **keys), "--json").json
+    recipe = write_recipe(tmp_path, **keys)
+    on_ranks(2, "train", recipe, "--set", "runtime.max_invocation_seconds=0.001", status=75)
+    assert on_ranks(2, "train", recipe, "--json").json["weights_sha256"] == unbroken["weights_sha256"]
+    assert choices(tmp_path / "run")["path"] == "compiled" and said(tmp_path / "run", "resumed")

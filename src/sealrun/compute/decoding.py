@@ -43,8 +43,8 @@ class Decoding:
         )
         """Of each row: the token to read, its position, and the position at which the row stands still."""
         self.draws = torch.zeros((self.rows, 1), dtype=torch.float64, device=network.device)
-        self.width = 0
-        self._step: Callable[[], Tensor] | None = None
+        self.width = self._captured_at = 0
+        self._replay: Callable[[], Tensor] | None = None
 
     def admit(self, trunk: Trunk, rows: list[int], prompts: list[list[int]], rooms: list[int]) -> None:
         """`trunk` holds the prompts, but for their last tokens."""
@@ -67,8 +67,8 @@ class Decoding:
             added = min(needed + max(needed, _LEAST_WIDTH), max(self.widest, 2)) - room
             for pair in self.own:
                 pair[:] = [pad(cache[: self.rows], (0, 0, 0, added)) for cache in pair]
-            room, self._step = room + added, None
-        self.width = room if self.replays else needed
+            room += added
+        self.width = room if self.replays else max(self.width, needed)
 
     def remove(self, row: int) -> None:
         """The last row takes its place. Only for steps that are not replayed."""
@@ -86,8 +86,9 @@ class Decoding:
         chosen = []
         for drawn in send(draws, self.network.device):
             self.draws[: self.rows, 0] = drawn
-            self._step = self._step or (replayed(step) if self.replays else step)
-            chosen.append(self._step().clone())
+            if self.replays and self._captured_at != self.width:
+                self._replay, self._captured_at = replayed(step), self.width
+            chosen.append(self._replay().clone() if self._replay else step())
             torch.clamp(chosen[-1], min=0, out=self.tokens[: self.rows])
             torch.minimum(self.positions + 1, self.last, out=self.positions)
         return torch.stack(chosen)
@@ -102,7 +103,9 @@ class Decoding:
             window: pad((ages < 1) | (ages >= (window or 2**30)), (0, 1))[:, None, None]
             for window in set(self.network.windows)
         }
-        self._column = torch.arange(self.rows, device=device), slice(None), now[:, 0] - self.shared_length
+        # A row that has ended may run on past the cache's width.
+        columns = (now[:, 0] - self.shared_length).clamp(max=self.width - 1)
+        self._column = torch.arange(self.rows, device=device), slice(None), columns
         hidden = self.network.hidden(self.tokens[: self.rows, None].clone(), now.clone(), self)
         return self.network.head.logits(hidden[:, 0])
 

@@ -170,6 +170,7 @@ def _check_path(network: Network, path: str, generates: bool) -> None:
 def _results(network: Network, rows: list[Sequence]) -> _Results:
     trained = [weight for weight in network.parameters() if weight.requires_grad]
     logprobs: dict[int, Tensor] = {}
+    network.zero_grad()
     with torch.set_grad_enabled(bool(trained)):
         for held, found in network.passes([Group([row], place) for place, row in enumerate(rows)]):
             logprobs.update(zip((group.facts for group in held), found.detach().view(len(held), -1), strict=True))
@@ -180,7 +181,6 @@ def _results(network: Network, rows: list[Sequence]) -> _Results:
         weight.grad.flatten()[:: weight.numel() // 2**18 | 1].float() for weight in trained if weight.grad is not None
     ]
     gradient = torch.cat([*samples, torch.zeros(1, device=network.device)])
-    network.zero_grad()
     return _Results(torch.cat([logprobs[place] for place in range(len(rows))]), gradient)
 
 
@@ -202,17 +202,28 @@ def first_layers(network: Network, device: torch.device | None) -> Iterator[None
     An adapter's zeros are filled meanwhile, since they would hide half of its gradient.
     """
     layers, home = decoder_layers(network.causal_lm), network.device
-    shapes = [[(name, weight.shape) for name, weight in layer.named_parameters()] for layer in layers]
-    kinds = list(zip(network.windows, shapes, strict=False))
+    kinds = list(zip(network.windows, map(_kind, layers), strict=False))
     with ExitStack() as undo:
         first = dict(islice(layers._modules.items(), max(1, *map(kinds.index, kinds)) + 1))
         undo.enter_context(_changed(layers, _modules=first))
         if device and device.type != home.type:
             undo.callback(network.to, home)
             network.to(device)
+        undo.callback(network.zero_grad)
         draws = torch.Generator().manual_seed(0)
         for name, weight in network.named_parameters():
             if "lora_B" in name and not weight.any():
                 undo.callback(weight.detach().zero_)
                 weight.detach().copy_(torch.randn(weight.shape, generator=draws) / 100)
         yield
+
+
+def _kind(layer: nn.Module) -> list[object]:
+    """All that the compiler could tell two layers apart by."""
+    settings = [
+        (type(module), name, value)
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and "layer_idx" not in name
+    ]
+    return [*settings, *(weight.shape for weight in layer.parameters())]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 
-def replayed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """`step` must give the same when it is called twice. If a graph does not give that too, `step` itself serves."""
+def replayed(step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+    """`step` must give the same when it is called twice. None if there is no graph that gives that too."""
     expected = step()  # which also compiles it
     if not expected.is_cuda:
-        return step
+        return None
     graph, stream, mode = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     try:
@@ -30,10 +30,10 @@ def replayed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         raise
     except RuntimeError as error:
         logging.getLogger("sealrun").info("Decoding goes without a CUDA graph: %s", error)
-        return step
+        return None
 
     def replay() -> Tensor:
         graph.replay()
         return chosen
 
-    return replay if torch.equal(replay(), expected) else step
+    return replay if torch.equal(replay(), expected) else None

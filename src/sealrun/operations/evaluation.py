@@ -1,5 +1,6 @@
 """Measures a saved model on held-out rows, alone or paired with another."""
 
+import gc
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -154,6 +155,7 @@ def _measure(
 
     while waiting:  # one model's weights are in memory at a time
         results.append(waiting.pop(0).measure(rows, dropped, scorer, max_new_tokens, loss=loss, progress=report))
+        gc.collect()  # its layers refer to themselves
     return results, notes
 
 

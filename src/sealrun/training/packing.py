@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -80,15 +80,13 @@ class Pack:
     def _using(self, weights: Mapping[str, Tensor], workers: int) -> Iterator[None]:
         """With several workers, the batch is theirs in equal parts, and only layers with weights tell them apart."""
         layers = {module for module, _, _ in self._places} if workers > 1 else set()
-        for layer in layers:
-            layer.forward = partial(_linear if is_plain_linear(layer) else _any_layer, layer, workers)
-        self._put(weights)
-        try:
-            yield
-        finally:
-            self._put(self.own)
+        with ExitStack() as undo:
             for layer in layers:
-                del layer.forward
+                undo.callback(setattr, layer, "__dict__", dict(vars(layer)))  # it may have a `forward` of its own
+                layer.forward = partial(_linear if is_plain_linear(layer) else _any_layer, layer, workers)
+            undo.callback(self._put, self.own)
+            self._put(weights)
+            yield
 
     def _put(self, weights: Mapping[str, Any]) -> None:
         for module, attribute, name in self._places:

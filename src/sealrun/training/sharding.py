@@ -6,6 +6,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from sealrun.compute.layers import decoder_layers
 from sealrun.compute.network import Network
+from sealrun.compute.probe import probe_rows
 from sealrun.training.workers import Workers
 
 
@@ -17,3 +18,6 @@ def shard(network: Network, workers: Workers, gradient_dtype: torch.dtype) -> No
         fully_shard(layer, mesh=mesh, mp_policy=policy)
     fully_shard(network, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     network.lockstep = lambda passes: max(1, *workers.gather(passes))
+    if network.path == "compiled":  # sharded layers are compiled anew, and that too must be at the probe's size
+        network.train()(probe_rows(network)).sum().backward()
+        network.zero_grad()

@@ -38,8 +38,8 @@ class Blocks(Kernel):
         if self.gather is not None:
             # One gather and one split, since each slice would cost a gradient of the whole tensor's size.
             key, value = key.index_select(0, self.gather), value.index_select(0, self.gather)
-        if not query.is_cpu and any(mask is not None for mask in self.masks):
-            # On CUDA, no fused kernel takes both a mask and grouped heads.
+        if not query.is_cpu and (query.dtype == torch.float32 or any(mask is not None for mask in self.masks)):
+            # On CUDA, the one fused kernel that takes grouped heads takes neither a mask nor fp32.
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         grouped = query.shape[1] != key.shape[1]
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
