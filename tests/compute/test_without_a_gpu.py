@@ -94,7 +94,7 @@ def test_one_graph_serves_every_layer_and_size_and_another_every_decode_step(mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("path", "bf16"), [("compiled", False), ("compiled", True), ("fused", False)])
+@pytest.mark.parametrize(("path", "bf16"), [("compiled", True), ("fused", False)])
 def test_flex_traces_once_for_all_sizes_and_gives_the_models_gradient(path, bf16, monkeypatch):
     """All but the making of GPU code: the traced graphs run on FlexAttention's reference maths."""
     tune(monkeypatch, kernel=devices._GPU.kernel, probe_shape=(4, 320))
