@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sealrun.compute.head import target_logprobs
-from sealrun.compute.linear import is_plain_linear
+from sealrun.compute.linear import is_plain_linear, linear
 from sealrun.compute.network import Network
 from sealrun.compute.passes import Group
 from sealrun.training.executor import Work, run_passes
@@ -119,7 +119,10 @@ class Pack:
 
 def _linear(layer: Any, workers: int, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(workers, -1, inputs.shape[-1])  # [workers, tokens, width]
-    if layer.bias is None:
+    if rows.is_cpu:  # oneDNN takes one worker at a time, and is still the quicker
+        biases = [None] * workers if layer.bias is None else layer.bias
+        outputs = torch.stack([linear(*own) for own in zip(rows, layer.weight, biases, strict=True)])
+    elif layer.bias is None:
         outputs = torch.bmm(rows, layer.weight.mT)
     else:
         outputs = torch.baddbmm(layer.bias[:, None], rows, layer.weight.mT)
