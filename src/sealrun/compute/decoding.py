@@ -32,7 +32,7 @@ class Decoding:
         self.replays = tuning(network.device).replays_steps
         self.compiles = self.replays and network.path == "compiled"
         # The compiler would treat a length of 0 or 1 as a case of its own, so it gets two slots that nothing sees.
-        slots = network.tensor(np.pad(trunk.slots(shared), (0, 2 * self.compiles)))
+        slots = network.tensor(np.pad(trunk.slots(shared), (0, 2 if self.compiles else 0)))
         self.shared = [[whole[slots].transpose(0, 1).contiguous() for whole in pair] for pair in trunk.layers]
         self.rows = max(rows, 2) if self.compiles else rows
         self.own = [  # [rows, key heads, width, head width]
