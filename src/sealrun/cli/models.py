@@ -1,4 +1,4 @@
-"""`eval`, `generate` and `export`."""
+"""`eval` and `generate`."""
 
 import sys
 from collections.abc import Iterator
@@ -92,19 +92,6 @@ def generate(
         say("note: A completion was cut off, by --max-new-tokens or by the model's context.")
 
 
-@commands.command()
-def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run.")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Add the LoRA adapter into its base.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Write a run's model to a folder, reload it with plain transformers, and compare."""
-    from sealrun.operations.export import export
-
-    show(export(run, out, merge=merge), as_json, _describe_export)
-
-
 def _piped_prompt() -> str:
     if sys.stdin.isatty():
         return ""
@@ -112,12 +99,6 @@ def _piped_prompt() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
     except UnicodeDecodeError as error:
         raise InputError("Standard input is not UTF-8. Send the prompt as UTF-8.") from error
-
-
-def _describe_export(result: Json) -> Iterator[str]:
-    what = {"adapter": "the LoRA adapter", "merged": "the merged model", "whole": "the model"}[result["kind"]]
-    yield f"Exported {what} to {result['folder']}."
-    yield f"Reloaded, its log-probabilities are within {result['largest_difference']:.1g} of the trained model's."
 
 
 def _describe_evaluation(result: Json) -> Iterator[str]:
