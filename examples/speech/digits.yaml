@@ -1,7 +1,7 @@
 # A voice that says the ten digits, trained from nothing on one CPU core.
 # Put recordings of one speaker in digits/, with train.jsonl and test.jsonl beside them, whose rows are like
 #   {"audio": "7_jackson_12.wav", "text": "seven"}
-# docs/speech.md has the result on the Free Spoken Digit Dataset.
+# docs/benchmarks.md has the result on the Free Spoken Digit Dataset.
 method: speech
 model:
   config:
