@@ -29,6 +29,12 @@ def differences(old: Json, new: Json) -> list[str]:
     ]
 
 
+def execution_changes(old: Json, new: Json) -> list[str]:
+    """Those that can change the bits. Where updates are cut into shares, the count of workers cannot."""
+    same = {"workers" if "shares" in old and "shares" in new else "shares": None}
+    return differences(old | same, new | same)
+
+
 def _show(values: Json, key: str) -> str:
     if key not in values:
         return "(default)"

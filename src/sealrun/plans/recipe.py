@@ -157,6 +157,8 @@ class RuntimeSettings(Section):
     max_wall_seconds: Positive | None = None
     max_stop_seconds: Positive | None = None
     max_silence_seconds: Positive = 60
+    shares: Annotated[int, Field(ge=1, le=2**16)] | None = None
+    threads: Annotated[int, Field(ge=1, le=2**10)] | None = None
     parallelism: Literal["data", "fsdp"] = "data"
     gradient_dtype: Literal["float32", "bfloat16"] = "float32"
     libraries: dict[Text, Text] = {}

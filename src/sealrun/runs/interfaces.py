@@ -53,6 +53,12 @@ class Choices(Section):
     """For a loop that cannot make its first weights again."""
     base_sha256: str | None = None
     """Of a sample of the frozen weights, for a loop whose plan does not pin them."""
+    shares: int | None = None
+    """How many an update is cut into. A run that records none had one for each worker."""
+    shares_asked: int | None = None
+    """The `runtime.shares` that this answers."""
+    threads: int | None = None
+    """Of each worker on a CPU."""
 
 
 class Stepper(Protocol):

@@ -12,7 +12,7 @@ from typing import Any
 
 from sealrun.addresses import shown
 from sealrun.errors import SealrunError
-from sealrun.plans.difference import differences
+from sealrun.plans.difference import execution_changes
 from sealrun.processes import memory_kills
 from sealrun.runs import admission, failures, layout, resume
 from sealrun.runs.chain import final_seal, own_checkpoint, sealed_chain
@@ -150,7 +150,7 @@ class Keeper:
             self._write_record(self.record.model_copy(update={"choices": choices}))
         execution = execution if self.job.deterministic else execution | {"deterministic": False}
         before, self.execution, self.begun = self.execution, json.loads(json.dumps(execution)), True
-        if self.newest and (changes := differences(before, self.execution)):
+        if self.newest and (changes := execution_changes(before, self.execution)):
             self.same_bits = False
             message = f"This start differs from the last ({'; '.join(changes)}). The run sees the same batches, "
             self.events.notify("execution_changed", message + "but no longer claims the same bits.", changes=changes)
