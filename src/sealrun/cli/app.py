@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from sealrun.cli import clusters, exporting, learners, models, recipes, reports, runs, speech, starting, sweeps
+from sealrun.cli import clusters, exporting, learners, models, pruning, recipes, reports, runs, speech, starting, sweeps
 from sealrun.cli.output import say
 from sealrun.errors import InputError, SealrunError, Stopped
 from sealrun.usercode import own_process
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (starting, recipes, runs, models, exporting, speech, reports, clusters, sweeps, learners):
+for module in (starting, recipes, runs, pruning, models, exporting, speech, reports, clusters, sweeps, learners):
     app.add_typer(module.commands)
 
 

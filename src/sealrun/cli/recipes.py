@@ -11,6 +11,7 @@ import typer
 from sealrun.cli.output import JsonFlag, Place, SetOption, say_notes, show, table
 from sealrun.cli.rehearsals import describe_verdict
 from sealrun.errors import InputError, exit_status
+from sealrun.runs.layout import checkpoint_path
 from sealrun.storage import Json
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ def train(
     ] = False,
     canary: Annotated[bool, typer.Option("--canary", help="Rehearse: 1 update a stage on the real datasets.")] = False,
     go: Annotated[str | None, typer.Option(metavar="PLAN_ID", help="Start only if the plan has this id.")] = None,
+    extend: Annotated[
+        bool, typer.Option("--extend", help="Go on from the run in output_dir, at the recipe's greater length.")
+    ] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Start again if no checkpoint verifies.")] = False,
     allow_environment_change: Annotated[
         bool, typer.Option("--allow-environment-change", help="Go on with other code or libraries, on the record.")
@@ -62,7 +66,7 @@ def train(
     invoked = time.time()  # the imports and the planning count towards the budgets
     from sealrun.cli.progress import console_progress
     from sealrun.hosts.rendezvous import find_rendezvous
-    from sealrun.operations import planning, rehearsal, training
+    from sealrun.operations import extension, planning, rehearsal, training
     from sealrun.runs.signals import catch_signals
 
     if on == "slurm" and workers:
@@ -71,11 +75,14 @@ def train(
         raise InputError("--print-script prints a Slurm job. Add --on slurm.")
     if smoke and canary:
         raise InputError("--smoke and --canary are two runs. Give one, and then the other.")
+    if extend and (smoke or canary):
+        raise InputError("A rehearsal is a run of its own, and extends none. Leave out --extend.")
     trial = None
     if smoke or canary:
         kind: Kind = "smoke" if smoke else "canary"
         trial = rehearsal.prepare(recipe, overrides, kind, workers=workers, on_slurm=on == "slurm", go=go)
     planned = trial.plan if trial else planning.plan(recipe, overrides, workers=workers, ask_stores=True)
+    planned = extension.extended(planned) if extend else planned
     if dry_run:
         return show(planned.to_json(), as_json, _describe_plan)
     rendezvous = find_rendezvous()
@@ -84,7 +91,7 @@ def train(
     flags = {"restart": restart, "allow_environment_change": allow_environment_change}
     if on == "slurm":
         arguments = [str(recipe.absolute()), *(f"--set={override}" for override in overrides or [])]
-        arguments += [f"--{trial.kind}"] if trial else []
+        arguments += [f"--{trial.kind}"] if trial else ["--extend"] if extend else []
         # With the id, a recipe or a dataset that changes while the job waits is refused, and not trained on.
         arguments += [f"--go={(trial.production if trial else planned).plan_id}"]
         return show(
@@ -124,6 +131,7 @@ def _describe_plan(plan: Json) -> Iterator[str]:
         "method": f"{recipe['method']}, " + (f"LoRA r={recipe['lora']['r']}" if recipe["lora"] else "all weights"),
         "model": model,
         "goes on from": ", ".join(run["plan_id"][:12] for run in plan["lineage"]),
+        "extends": ", ".join(f"{run['plan_id'][:12]} after step {run['step']:,}" for run in plan["extends"]),
         "rows": f"{plan['rows']:,}" + (f", and {plan['evaluation']['rows']:,} held out" if plan["evaluation"] else ""),
         "updates": f"{plan['total_updates']:,}, with a global batch of {plan['global_batch_size']:,}",
         "output": recipe["output_dir"],
@@ -153,10 +161,15 @@ def _describe_result(result: Json, folder: Path | None = None) -> Iterator[str]:
     elif result["status"] == "paused":
         yield f"paused ({result['reason']})"
     else:
-        yield f"completed {result['steps']:,} updates"
+        early = f" of {result['total_updates']:,}: evaluation.patience ran out" if result.get("reason") else ""
+        yield f"completed {result['steps']:,} updates{early}"
         facts = {name: f"{value:.6g}" for name, value in result["metrics"].items()}
         if result.get("best") and (step := result.get("model_step")):
             facts["model of step"] = f"{step:,}" + (", the best" if step == result["best"]["step"] else ", the last")
+            if folder and step != result["best"]["step"]:
+                facts["best"] = f"step {result['best']['step']:,}"
+                if checkpoint_path(folder, result["best"]["step"]).is_dir():
+                    facts["best"] += f", which is the model {folder}@best"
         facts["weights moved"] = f"{result['weight_change']['l2']:.4g} (L2)"
         facts["weights"] = result["weights_sha256"]
         if folder and (folder / "model").is_dir():

@@ -78,7 +78,7 @@ class RemoteHost(CopyingHost):
         self._fence.begin()
         record = None if self.job.allow_environment_change else read_record(self._store)
         # A start that may yet be refused must not stop a healthy one. If it goes on, its first upload takes over.
-        if SEAL in names or (record and differences(record.environment, self.job.environment)):
+        if self._final(names) or (record and differences(record.environment, self.job.environment)):
             return
         try:
             self._fence.claim()
@@ -124,7 +124,7 @@ class RemoteHost(CopyingHost):
             return
         claimed = fence.is_claimed()
         stored = [step for step in sealed_steps(names) if step not in self._damaged]
-        self._require_behind(snapshot, stored, finished=SEAL in names and not self._final_is_damaged)
+        self._require_behind(snapshot, stored, None if self._final_is_damaged else self._final(names))
         if not claimed:
             fence.claim()
             return self.send(snapshot)
@@ -141,15 +141,24 @@ class RemoteHost(CopyingHost):
         if snapshot.head:
             self._prune(snapshot, held | replaced)
 
-    def _require_behind(self, snapshot: Snapshot, stored: list[int], *, finished: bool) -> None:
+    def _final(self, names: set[str]) -> FinalSeal | None:
+        """The last seal of the copy, unless the run has been extended since."""
+        with suppress(Damaged):
+            if SEAL in names:
+                final = parse_stamped(FinalSeal, self._store.read(SEAL), SEAL)
+                return None if final.plan_id in self.job.extends else final
+        return None
+
+    def _require_behind(self, snapshot: Snapshot, stored: list[int], final: FinalSeal | None) -> None:
         """This start may be unaware of another. What that one left stays until we have caught up."""
-        if (ahead := self.job.total if finished else max(stored, default=0)) > snapshot.step:
+        if (ahead := final.step if final else max(stored, default=0)) > snapshot.step:
             raise SealrunError(f"it holds step {ahead:,}, which the next start will restore")
-        if finished and snapshot.head:
-            with suppress(Damaged):
-                last = snapshot.final.previous if snapshot.final else snapshot.head.sha256
-                if parse_stamped(FinalSeal, self._store.read(SEAL), SEAL).previous != last:
-                    raise SealrunError("it holds this run as another start finished it, and stays so")
+        if (
+            final
+            and snapshot.head
+            and final.previous != (snapshot.final.previous if snapshot.final else snapshot.head.sha256)
+        ):
+            raise SealrunError("it holds this run as another start finished it, and stays so")
 
     def _holds(self, seal: CheckpointSeal, names: set[str]) -> bool:
         with suppress(FileNotFoundError):

@@ -10,8 +10,8 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.snapshots import checkpoint_name, read_record, sealed_steps, step_in
 from sealrun.hosts.stores import FolderStore, Store
 from sealrun.runs import layout
-from sealrun.runs.admission import require_own_plan, stored_record
-from sealrun.runs.chain import sealed_chain, sealed_names
+from sealrun.runs.admission import first_record, require_own_plan, stored_record
+from sealrun.runs.chain import pruned_steps, sealed_chain, sealed_names
 from sealrun.runs.checkpoints import protected
 from sealrun.runs.interfaces import Notify, say_nothing
 from sealrun.runs.job import Job
@@ -31,7 +31,8 @@ def require_own_store(job: Job, store: Store, names: set[str]) -> None:
         return
     if names - {PLAN, RECORD}:
         with suppress(ValueError, AttributeError):  # the seals will tell whose a damaged plan is
-            require_own_plan(job, store, json.loads(store.read(PLAN)), "give this one its own place")
+            advice = "Put that back to resume the run, or give this one its own place."
+            require_own_plan(job, store, json.loads(store.read(PLAN)), advice)
 
 
 class Restorer:
@@ -67,7 +68,7 @@ class Restorer:
             self._fetch([checkpoint_name(step)])
             seal = read_stamped(CheckpointSeal, self._staging, path / SEAL)
             self._fetch(checkpoint_name(step, file) for file in seal.files)
-            return read_checkpoint(self._staging, path, self._job.plan_id, step)
+            return read_checkpoint(self._staging, path, first_record(self._job).owns, step)
         except Damaged as damage:
             shutil.rmtree(path)
             self.damage[step] = str(damage)
@@ -88,10 +89,12 @@ class Restorer:
         try:
             self._fetch([SEAL])
             final = read_stamped(FinalSeal, self._staging, self._staging / SEAL)
+            if final.plan_id in self._job.extends:
+                return None
             if final.plan_id != self._job.plan_id:
                 raise Damaged([Problem(SEAL, "changed", "it is of another plan")])
             self._fetch_history(final)
-            self._fetch(final.files)
+            self._fetch([*final.files, *self._names & {layout.PRUNED}])
             require_finished(self._staging)
         except SealrunError as error:
             self.final_is_damaged = True
@@ -100,7 +103,7 @@ class Restorer:
             shutil.rmtree(self._staging)
             self._staging.mkdir()
             return None
-        for step in final.checkpoints:
+        for step in sorted(set(final.checkpoints) - (pruned_steps(self._staging) - set(sealed_steps(self._names)))):
             self._fetch_checkpoint(step)
         return final
 
@@ -111,7 +114,8 @@ class Restorer:
             return None
         self._fetch_history(seal)
         # A later start may have moved the deadline, which holds. What it chose left no checkpoint, and does not.
-        record = read_record(self._store) or seal.run
+        record = read_record(self._store)
+        record = record if record and record.plan_id == seal.plan_id else seal.run
         record.model_copy(update={"choices": seal.run.choices}).write(self._staging / RECORD)
         chain = sealed_chain(self._staging, seal.plan_id, (step for step in steps if step < seal.step))
         for step in sorted(protected(self._job, chain | {seal.step: seal}) - {seal.step}):

@@ -12,7 +12,7 @@ from sealrun.errors import PAUSED_EXIT_STATUS, InputError
 from sealrun.hosts.slurm_jobs import call, cluster_option, is_queued, job_state, number_of
 from sealrun.plans.cluster import SlurmSettings
 from sealrun.plans.documents import read_stored
-from sealrun.runs import admission, layout
+from sealrun.runs import admission, extending, layout
 from sealrun.runs.host import Host
 from sealrun.runs.job import Job
 from sealrun.runs.lock import take_lock
@@ -146,7 +146,7 @@ def batch_script(job: Job, settings: SlurmSettings, command: Sequence[str]) -> s
 def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:
     """Refuses now, and not after a wait in the queue, what the run would refuse. A finished run gives its result."""
     admission.require_own_folder(job)
-    if is_completed(job.folder):
+    if is_completed(job.folder) and not extending.is_due(job):
         return require_finished(job.folder).to_json()
     script, logs = batch_script(job, settings, command), job.folder / layout.SLURM
     admission.require_startable(job)

@@ -86,5 +86,6 @@ def send(snapshot: Snapshot, store: Target, *, held: Collection[int] = ()) -> No
                 store.put(run / checkpoint_name(seal.step, file), checkpoint_name(seal.step, file))
             store.write(checkpoint_name(seal.step), seal.text().encode())
     if snapshot.final:
-        for name in [*snapshot.final.files.keys() - {RECORD, RESULT}, RESULT, SEAL]:
+        pruning = [layout.PRUNED] if (run / layout.PRUNED).exists() else []
+        for name in [*snapshot.final.files.keys() - {RECORD, RESULT}, *pruning, RESULT, SEAL]:
             store.put(run / name, name)

@@ -113,6 +113,8 @@ class Sealing(TrainerCallback):  # type: ignore[misc]
             control.should_save = False
             return
         decision = self.session.decide()
+        if self.session.job.patience and self.session.step == self.session.job.total:
+            control.should_training_stop = True
         self._pause = self._pause or decision.pause
         self._due = self._due or decision.seal or control.should_save or control.should_training_stop
         # An epoch's last save waits for its end: a resume would skip the evaluation there, and its random draws.

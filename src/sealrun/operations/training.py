@@ -11,6 +11,7 @@ from sealrun.hosts.rendezvous import Rendezvous, find_rendezvous
 from sealrun.hosts.select import choose_host
 from sealrun.operations.launcher import on_workers
 from sealrun.operations.trackers import tracked
+from sealrun.plans.continuation import adjustable
 from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment, require_versions
 from sealrun.plans.memory import advice_after_failure
@@ -76,6 +77,8 @@ def job_of(plan: Plan, *, restart: bool = False, allow_environment_change: bool 
         max_silence_seconds=runtime.max_silence_seconds,
         best=spec_of(recipe).goal if recipe.evaluation else None,
         finish_with_best=recipe.evaluation is not None and recipe.evaluation.final_model == "best",
+        patience=recipe.evaluation.patience if recipe.evaluation else None,
+        settings=adjustable(recipe),
         deterministic=runtime.deterministic,
         restart=restart,
         allow_environment_change=allow_environment_change,

@@ -28,7 +28,8 @@ def verify(run: str | Path, *, replay: bool = False) -> Json:
     plan = plan_of(folder)
     if plan.recipe.runtime.engine != "sealrun":
         raise InputError(f"{folder} was trained by TRL, whose pickles do not repeat to the byte. Leave out --replay.")
-    execution = replaying.last_stretch(folder)[1].execution
+    end = replaying.last_stretch(folder)[1]
+    plan, execution = plan.model_copy(update={"recipe": plan.recipe.with_values(end.run.settings)}), end.execution
     work, rendezvous = partial(_replay, plan, folder.resolve(), execution), find_rendezvous()
     if execution["workers"] > 1 and not rendezvous:
         replayed = on_workers(execution["workers"], work, Progress(), plan.recipe.runtime.max_silence_seconds)

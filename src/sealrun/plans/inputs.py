@@ -111,10 +111,14 @@ def planned_scorer(plan: Plan, name: str) -> Scorer:
 
 def locate(plan: Plan, step: int) -> tuple[int, range]:
     """The stage of update `step` (from 1), and the places in that stage's order which the update shows."""
+    first = 0
     for number, stage in enumerate(plan.stages):
-        if step <= stage.updates:
-            return number, range(stage.presentations)[(step - 1) * plan.rows_per_update : step * plan.rows_per_update]
-        step -= stage.updates
+        if step <= first + stage.updates:
+            start, stop = (
+                (n - first) * plan.rows_per_update - plan.details.unfilled(number, n) for n in (step - 1, step)
+            )
+            return number, range(stage.presentations)[start:stop]
+        first += stage.updates
     raise IndexError(step)
 
 

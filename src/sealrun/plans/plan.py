@@ -1,7 +1,6 @@
 """The immutable plan, as it is stored in plan.json."""
 
 import math
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,6 +49,28 @@ class Rehearses(Section):
     """The id of the production plan."""
 
 
+class Stretch(Section):
+    """The updates up to `step`, which a shorter plan made in its own way before its run was extended."""
+
+    step: int
+    total_updates: int
+    """Of that plan, whose rates they had."""
+    stage: int
+    unfilled: int
+    """The rows that the last of them lacked, at what was then the end of its stage."""
+
+
+class Predecessor(Section):
+    """The plan that a run had until `step`. If it had finished, its model was that of `model_step`."""
+
+    plan_id: str
+    definition: Json
+    total_updates: int
+    step: int
+    model_step: int | None
+    weights_sha256: str | None
+
+
 class Details(Section, extra="allow"):
     """What was settled when planning. A spec may add keys that only its own objective reads."""
 
@@ -64,6 +85,11 @@ class Details(Section, extra="allow"):
     rehearsal: Rehearses | None = None
     new_order: Literal[True] | None = None
     """The order of the rows also follows from the run that made the starting model, and so is not that run's."""
+    stretches: list[Stretch] | None = None
+
+    def unfilled(self, stage: int, step: float = math.inf) -> int:
+        """The rows that a stage's updates have lacked up to that step of the run, other than at the stage's end."""
+        return sum(each.unfilled for each in self.stretches or () if each.stage == stage and each.step <= step)
 
     @model_serializer(mode="wrap")
     def _only_what_was_settled(self, serialize: SerializerFunctionWrapHandler) -> Json:
@@ -94,8 +120,10 @@ class Plan(Section):
     """The hash of each of the user's scorers and rewards, by its name in the recipe."""
     code_has_imports: bool = False
     """Whether those hashes cover the modules that the files import from beside them."""
-    planned_checkpointing: bool | None = None
-    """The training.gradient_checkpointing that the id holds, if the recipe of its run has changed that since."""
+    first_values: Json = {}
+    """By key, the values that the id holds and that the recipe of its run has changed since."""
+    extends: list[Predecessor] = []
+    """Oldest first. They are no part of the id."""
     details: Details
     recipe: Recipe
     environment: dict[str, str]
@@ -128,6 +156,13 @@ class Plan(Section):
         definition = _define(plan)
         return plan.model_copy(update={"definition": definition, "plan_id": hash_value(definition)})
 
+    def after(self, stretches: list[Stretch] | None, **changes: Any) -> "Plan":
+        """As `identified`, for a run whose first updates are those `stretches`."""
+        plan = self.model_copy(update={"details": self.details.model_copy(update={"stretches": stretches or None})})
+        updates = _updates(plan)
+        stages = [stage.model_copy(update={"updates": n}) for stage, n in zip(self.stages, updates, strict=True)]
+        return plan.identified(stages=stages, total_updates=sum(updates), **changes)
+
     def save(self, path: Path) -> None:
         """Writes the plan once. The same plan again changes nothing, and another one is refused."""
         if not path.exists():
@@ -139,9 +174,14 @@ class Plan(Section):
             )
 
 
+def _updates(plan: Plan) -> list[int]:
+    places = (stage.presentations + plan.details.unfilled(number) for number, stage in enumerate(plan.stages))
+    return [-(-count // plan.rows_per_update) for count in places]
+
+
 def _define(plan: Plan) -> Json:
     """What defines the training. Defaults are left out, so a key added later changes no id."""
-    recipe, code = plan.recipe, plan.code
+    recipe, code = plan.recipe.with_values(plan.first_values), plan.code
 
     def changed(section: Section, *without: str) -> Json:
         return section.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
@@ -150,9 +190,6 @@ def _define(plan: Plan) -> Json:
         return {"function": bare_name(name), "sha256": code[name]} if name in code else {"function": name}
 
     batch_keys = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
-    training = recipe.training
-    if plan.planned_checkpointing is not None:
-        training = training.model_copy(update={"gradient_checkpointing": plan.planned_checkpointing})
     definition = {
         "method": recipe.method,
         "engine": recipe.runtime.engine,
@@ -162,7 +199,7 @@ def _define(plan: Plan) -> Json:
             {"name": s.name, "dataset_rows": s.rows, "dataset_sha256": s.sha256, "presentations": s.presentations}
             for s in plan.stages
         ],
-        "training": changed(training, *batch_keys)
+        "training": changed(recipe.training, *batch_keys)
         | {"global_batch_size": plan.global_batch_size, "lr_scheduler_type": recipe.scheduler},
         "lora": recipe.lora and changed(recipe.lora) | {"r": recipe.lora.r},
         # The other data keys act on the rows, and so are in their hash.
@@ -194,11 +231,10 @@ def read_plan(path: Path, document: Json | None = None) -> Plan:
         raise InputError(f"{file} is not a plan for training. Give a recipe, or a plan that Sealrun wrote.") from error
     changes = differences(plan.definition, _define(plan))
     per_row = spec_of(plan.recipe).sequences_per_row
-    updates = [math.ceil(Fraction(stage.presentations * per_row, plan.global_batch_size)) for stage in plan.stages]
     totals_hold = (
         plan.rows_per_update * per_row == plan.global_batch_size
-        and updates == [stage.updates for stage in plan.stages]
-        and sum(updates) == plan.total_updates
+        and _updates(plan) == [stage.updates for stage in plan.stages]
+        and sum(_updates(plan)) == plan.total_updates
         and sum(stage.rows for stage in plan.stages) == plan.rows
     )
     if changes or not totals_hold or hash_value(plan.definition) != plan.plan_id:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sealrun.errors import InputError
+from sealrun.plans.continuation import continued
 from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment
 from sealrun.plans.inputs import Inputs, open_inputs, pinned_code, read_anew
@@ -91,10 +92,7 @@ def make_plan(
         notes=list(dict.fromkeys(notes + shared_notes)),
         created=timestamp(),
     ).identified()
-    if earlier and earlier.plan_id != plan.plan_id:  # a run that is short of memory must be able to go on
-        same = plan.identified(planned_checkpointing=not recipe.training.gradient_checkpointing)
-        return same if same.plan_id == earlier.plan_id else plan
-    return plan
+    return continued(plan, earlier) if earlier else plan
 
 
 def _require_experts(recipe: Recipe, model: ModelPin) -> None:

@@ -1,5 +1,7 @@
 """The one recipe schema."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
@@ -126,12 +128,20 @@ class EvaluationSettings(Section):
     max_new_tokens: Count = 256
     every_steps: Count | None = None
     final_model: Literal["last", "best"] = "last"
+    patience: Count | None = None
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if (self.dataset is None) == (self.split is None):
             raise ValueError("give either dataset (a file) or split (a share of the training rows).")
+        if self.patience and not self.every_steps:
+            raise ValueError("patience counts evaluations, and there is only one, at the end. Add every_steps.")
         return self
+
+    @property
+    def steers_training(self) -> bool:
+        """Whether the final weights depend on when the run is evaluated."""
+        return bool(self.patience) or self.final_model == "best"
 
 
 class TemplateSettings(Section):
@@ -266,6 +276,17 @@ class Recipe(Section):
         assert self.dataset is not None
         epochs, steps = self.training.num_train_epochs, self.training.max_steps
         return [Stage.model_construct(name="train", dataset=self.dataset, epochs=epochs, max_steps=steps)]
+
+    def values(self, keys: Iterable[str]) -> dict[str, Any]:
+        """`keys` are as "section.key"."""
+        return {key: attrgetter(key)(self) for key in keys}
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        recipe = self
+        for key, value in values.items():
+            section, name = key.split(".")
+            recipe = recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={name: value})})
+        return recipe
 
     @property
     def scheduler(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from sealrun.runs import layout
@@ -10,6 +11,7 @@ from sealrun.runs.seals import (
     Damaged,
     FinalSeal,
     Problem,
+    Pruning,
     RunRecord,
     S,
     Seal,
@@ -24,12 +26,22 @@ def readable(kind: type[S], run: Path, path: Path) -> S | None:
     return None
 
 
+def is_of(run: Path, plan_id: str, seal: Seal) -> bool:
+    """Whether a seal is of that plan, or of one that the run had before it was extended to that plan."""
+    if seal.plan_id == plan_id:
+        return True
+    record = read_record(run)
+    if not (record and record.plan_id == plan_id):
+        record = next((each.run for each in each_seal(run, newest_first=True) if each.plan_id == plan_id), None)
+    return bool(record and record.owns(seal))
+
+
 def sealed_chain(run: Path, plan_id: str, steps: Iterable[int] | None = None) -> dict[int, CheckpointSeal]:
     """The readable seals, by step, including those of pruned checkpoints."""
     chain = {}
     for step in layout.steps_in(run / layout.SEALS) if steps is None else steps:
         seal = readable(CheckpointSeal, run, layout.seal_copy_path(run, step))
-        if seal and (seal.plan_id, seal.step) == (plan_id, step):
+        if seal and seal.step == step and is_of(run, plan_id, seal):
             chain[step] = seal
     return chain
 
@@ -37,7 +49,7 @@ def sealed_chain(run: Path, plan_id: str, steps: Iterable[int] | None = None) ->
 def own_checkpoint(run: Path, plan_id: str, step: int, *, quick: bool = False) -> CheckpointSeal:
     """As `read_checkpoint`. A whole one is damaged too if the chain has another seal for its step."""
     path = layout.checkpoint_path(run, step)
-    seal = read_checkpoint(run, path, plan_id, step, quick=quick)
+    seal = read_checkpoint(run, path, partial(is_of, run, plan_id), step, quick=quick)
     if sealed_chain(run, plan_id, [step]).get(step, seal) != seal:
         own, copy = (
             each.relative_to(run).as_posix() for each in (path / layout.SEAL, layout.seal_copy_path(run, step))
@@ -73,6 +85,17 @@ def sealed_names(run: Path) -> set[str]:
 
 def read_record(run: Path) -> RunRecord | None:
     return readable(RunRecord, run, run / layout.RECORD)
+
+
+def pruned_steps(run: Path) -> set[int]:
+    """Those whose checkpoint, as the chain has it, was removed by `sealrun prune`."""
+    record = readable(Pruning, run, run / layout.PRUNED)
+    return {
+        each.step
+        for each in (record.removed if record else [])
+        if (seal := readable(CheckpointSeal, run, layout.seal_copy_path(run, each.step)))
+        and seal.sha256 == each.seal_sha256
+    }
 
 
 def gaps(seals: Iterable[Seal]) -> Iterator[tuple[int, int]]:

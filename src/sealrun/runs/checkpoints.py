@@ -10,7 +10,7 @@ from sealrun.runs import layout
 from sealrun.runs.chain import readable
 from sealrun.runs.job import Goal, Job
 from sealrun.runs.lock import Hold
-from sealrun.runs.seals import CheckpointSeal, digest_files, written_files
+from sealrun.runs.seals import CheckpointSeal, Standing, digest_files, written_files
 from sealrun.storage import sync
 
 _WORTH_OVERLAPPING = 32 << 20
@@ -72,6 +72,15 @@ def merit(evaluation: Mapping[str, float], step: int, goal: Goal) -> tuple[float
     """Less is better. A tie goes to the lower held-out loss, and then to the later step."""
     sign = 1 if goal[1] == "min" else -1
     return sign * evaluation[goal[0]], evaluation.get("eval_loss", math.inf), -step
+
+
+def standing_after(standing: Standing, evaluation: dict[str, float], goal: Goal | None) -> Standing:
+    """An evaluation that only equals the best is no new best."""
+    if goal is None or goal[0] not in evaluation:
+        return standing
+    if standing.best and merit(evaluation, 0, goal) >= merit(standing.best, 0, goal):
+        return Standing(best=standing.best, stale=standing.stale + 1)
+    return Standing(best={name: float(evaluation[name]) for name in (goal[0], "eval_loss") if name in evaluation})
 
 
 def ranked(seals: Iterable[CheckpointSeal], goal: Goal | None) -> list[CheckpointSeal]:

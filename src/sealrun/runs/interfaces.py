@@ -33,6 +33,8 @@ class Update:
     """The dev metrics, if this update was evaluated."""
     timing: Timing | None = field(default=None, compare=False)
     """Unlike the rest, this worker's own."""
+    metrics: Json = field(default_factory=dict)
+    """What its objective measured beside the loss, whether or not the update is logged."""
 
 
 class Choices(Section):

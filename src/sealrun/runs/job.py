@@ -27,6 +27,10 @@ class Job:
     best: Goal | None = None
     """The dev metric that decides which checkpoint is the best."""
     finish_with_best: bool = False
+    patience: int | None = None
+    """So many evaluations with no new best end the run."""
+    settings: Json = field(default_factory=dict)
+    """The values of those keys in the plan's id that a later start may change."""
     deterministic: bool = True
     """Without that, the run never claims the same bits."""
     restart: bool = False
@@ -49,12 +53,18 @@ class Job:
     def total(self) -> int:
         return int(self.plan["total_updates"])
 
+    @property
+    def extends(self) -> dict[str, int]:
+        """The shorter plans that the run had before, each with its last step."""
+        return {earlier["plan_id"]: earlier["step"] for earlier in self.plan.get("extends", [])}
+
     def next_evaluation(self, step: int) -> int | None:
         every = self.evaluated_every
         return min((step // every + 1) * every, self.total) if every else None
 
     @property
     def boundaries(self) -> list[int]:
-        """The last step of each stage of a ladder."""
+        """The last step of each stage of a ladder, and that of the model which the run had before each extension."""
         ends = list(accumulate(stage["updates"] for stage in self.plan["stages"]))
-        return ends if len(ends) > 1 else []
+        models = [earlier["model_step"] for earlier in self.plan.get("extends", []) if earlier["model_step"]]
+        return sorted({*models, *(ends if len(ends) > 1 else [])})

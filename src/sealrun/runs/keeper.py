@@ -14,9 +14,9 @@ from sealrun.addresses import shown
 from sealrun.errors import SealrunError
 from sealrun.plans.difference import execution_changes
 from sealrun.processes import memory_kills
-from sealrun.runs import admission, failures, layout, resume
+from sealrun.runs import admission, extending, failures, layout, resume
 from sealrun.runs.chain import final_seal, own_checkpoint, sealed_chain
-from sealrun.runs.checkpoints import Sealer, merit, ranked, remove_checkpoint, retained, set_aside
+from sealrun.runs.checkpoints import Sealer, merit, ranked, remove_checkpoint, retained, set_aside, standing_after
 from sealrun.runs.events import Events
 from sealrun.runs.host import Host
 from sealrun.runs.interfaces import Choices, Update
@@ -32,6 +32,7 @@ from sealrun.runs.seals import (
     Damaged,
     FinalSeal,
     RunRecord,
+    Standing,
     digest_files,
     digest_of,
 )
@@ -54,6 +55,7 @@ class Keeper:
         self.admitted = self.begun = False
         self._present: dict[int, CheckpointSeal] = {}
         self._evaluation: dict[str, float] = {}
+        self.standing = Standing()
         self._results = threading.Lock()
         self._save_began = 0.0
 
@@ -61,15 +63,17 @@ class Keeper:
         """Takes the folder and brings it to its newest whole checkpoint. A finished run gives its result."""
         admission.require_own_folder(self.job)
         self._host.open(self.events.notify, self.hold)
-        if is_completed(self.run) and not needs_mending(self.run):
+        if is_completed(self.run) and not extending.is_due(self.job) and not needs_mending(self.run):
             return self._finished(locked=False)
         self.hold.take()
         admission.require_own_folder(self.job)
+        self._extend()
         self.mender.restore_originals()
         if is_completed(self.run):
             return self._finished(locked=True)
         found = resume.survey(self.run, self.job.plan_id)
         if self._host.restore(found.step if found.seal or (self.run / layout.RECORD).exists() else None):
+            self._extend()
             if is_completed(self.run):
                 return self._finished(locked=True)
             found = resume.survey(self.run, self.job.plan_id)
@@ -82,6 +86,10 @@ class Keeper:
         self._host.publish()
         require_time_left(self.record)
         return None
+
+    def _extend(self) -> None:
+        if extending.is_due(self.job):
+            extending.hand_over(self.hold, self.job, self.events.record)
 
     def _finished(self, *, locked: bool) -> Result:
         result = require_finished(self.run)
@@ -98,6 +106,7 @@ class Keeper:
         stored = admission.stored_record(job)
         record = stored or (found.seal.run if found.seal else self.record)
         record = admission.accept_deadline(job, admission.accept_environment(job, record, notify), notify)
+        record = admission.accept_settings(job, record, notify)
         if found.damage and not found.seal:
             self._require_restart(list(found.damage.values()))
         if not stored and (found.seal or (self.run / layout.RECORD).exists()):
@@ -143,6 +152,7 @@ class Keeper:
         if seal:
             self.newest, self.step, self.tokens, self.seconds = seal, seal.step, seal.tokens, seal.seconds
             self.peak_memory, self.execution = seal.peak_memory_bytes, seal.execution
+            self.standing = seal.standing
             self.same_bits &= seal.same_bits and seal.run.environment == self.record.environment
 
     def begin(self, choices: Choices, execution: Json) -> None:
@@ -168,10 +178,15 @@ class Keeper:
         self.hold.require()
         self._logs.append(update.logs)
         self._evaluation = (self._evaluation if step == self.step else {}) | update.evaluation
+        self.standing = standing_after(self.standing, update.evaluation, self.job.best)
         self.step = self.events.step = step
         self.tokens += update.tokens
         self.seconds += seconds
         self._host.report(step, update)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return bool(self.job.patience and self.standing.stale >= self.job.patience and self.step < self.job.total)
 
     def seal_is_due(self) -> bool:
         if not self.sealer.busy:
@@ -210,6 +225,7 @@ class Keeper:
             peak_memory_bytes=self.peak_memory,
             evaluation={name: float(value) for name, value in self._evaluation.items()},
             plan=self._plan_to_keep,
+            standing=self.standing,
         )
         self._plan_to_keep = None
         self.sealer.commit(partial, draft)

@@ -17,6 +17,7 @@ METRICS = "metrics.jsonl"
 TIMINGS = "timings.json"
 CHECKPOINTS = "checkpoints"
 SEALS = "seals"
+PRUNED = f"{SEALS}/pruned.json"
 MODEL = "model"
 QUARANTINE = "quarantine"
 SLURM = "slurm"
@@ -89,7 +90,7 @@ def is_stray(name: str) -> bool:
     if not inner:
         return top not in OWN
     if top == SEALS:
-        return step_of(inner[0]) is None
+        return step_of(inner[0]) is None and name != PRUNED
     if top == CHECKPOINTS and step_of(inner[0]) is None:
         return True
     if inner[0] == "additional_chat_templates":  # transformers reads the hidden ones too

@@ -13,8 +13,10 @@ from sealrun.runs.chain import (
     each_seal,
     final_seal,
     gaps,
+    is_of,
     newest_seal,
     own_checkpoint,
+    pruned_steps,
     read_record,
     sealed_chain,
 )
@@ -32,6 +34,7 @@ from sealrun.runs.seals import (
     Digest,
     FinalSeal,
     Loss,
+    Pruning,
     RunRecord,
     Seal,
     digest_of,
@@ -58,6 +61,8 @@ class Mender:
         run, present = self._run, layout.steps_in(self._run / CHECKPOINTS)
         for step in sorted({*present, *layout.steps_in(run / SEALS)}):
             self._restore_seal(step, present)
+        if pruning := original_stamped(Pruning, run / layout.PRUNED):
+            self._put_back(layout.PRUNED, pruning.text().encode())
         if record := original_stamped(RunRecord, run / RECORD):
             self._put_back(RECORD, record.text().encode())
         if (final := original_stamped(FinalSeal, run / SEAL)) and final.plan_id == self._job.plan_id:
@@ -69,7 +74,9 @@ class Mender:
         folder, copy = f"{CHECKPOINTS}/{layout.step_name(step)}", f"{SEALS}/{layout.step_name(step)}.json"
         copied = original_stamped(CheckpointSeal, self._run / copy)
         own = original_stamped(CheckpointSeal, self._run / folder / SEAL)
-        if any(seal and (seal.plan_id, seal.step) != (self._job.plan_id, step) for seal in (own, copied)):
+        if any(
+            seal and not (seal.step == step and is_of(self._run, self._job.plan_id, seal)) for seal in (own, copied)
+        ):
             return
         # The newest checkpoint is the one that a crash may have torn, so an older one is preferred to it.
         if not own and copied and step in present and (step < present[-1] or len(present) == 1):
@@ -151,10 +158,8 @@ class Mender:
                 self._repaired(PLAN, f"{PLAN} had changed, and was written again.")
 
     def _plan(self, record: RunRecord, head: Seal) -> Iterator[Loss]:
-        step, repaired = record.repaired().get(PLAN, (0, None))
-        sha256 = repaired.sha256 if repaired and step >= head.step else head.plan_sha256
         kept = (seal.plan.encode() for seal in each_seal(self._run) if seal.plan)
-        if original := matching(sha256, chain(spellings(self._run / PLAN), kept)):
+        if original := matching(record.plan_hash(head), chain(spellings(self._run / PLAN), kept)):
             self._put_back(PLAN, original)
             return
         content = json_text(self._job.plan).encode()
@@ -200,7 +205,7 @@ class Mender:
     def _checkpoints(self, head: Seal) -> Iterator[Loss]:
         """Those that are kept beside the newest. Their weights are not read."""
         steps = head.checkpoints if isinstance(head, FinalSeal) else layout.steps_in(self._run / CHECKPOINTS)
-        for step in steps:
+        for step in sorted(set(steps) - pruned_steps(self._run)):
             path = layout.checkpoint_path(self._run, step)
             try:
                 own_checkpoint(self._run, self._job.plan_id, step, quick=True)

@@ -46,8 +46,7 @@ def sealed_plan_hash(run: Path) -> str | None:
     if not (head := final_seal(run) or newest_seal(run)):
         return None
     record = read_record(run)
-    step, repaired = (record.repaired() if record else {}).get(PLAN, (0, None))
-    return repaired.sha256 if repaired and step >= head.step else head.plan_sha256
+    return record.plan_hash(head) if record and record.owns(head) else head.plan_sha256
 
 
 def original_plan(run: Path, *guesses: bytes) -> bytes | None:
@@ -87,11 +86,12 @@ def known_plan(run: Path) -> Json:
 
 def owner(run: Path) -> str | None:
     """The id of the plan whose run this is. One file that was damaged or mixed up is outvoted by the others."""
-    witnesses = [newest_seal(run), original_stamped(RunRecord, run / RECORD)]
-    ids = [each.plan_id for each in witnesses if each]
-    if len(ids) < 2 or ids[0] != ids[1]:
-        with suppress(InputError):
-            ids += [plan_id] if isinstance(plan_id := read_json(run / PLAN).get("plan_id"), str) else []
+    seal, record = newest_seal(run), original_stamped(RunRecord, run / RECORD)
+    if seal and record and record.owns(seal):
+        return record.plan_id
+    ids = [each.plan_id for each in (seal, record) if each]
+    with suppress(InputError):
+        ids += [plan_id] if isinstance(plan_id := read_json(run / PLAN).get("plan_id"), str) else []
     return max(ids, key=ids.count, default=None)
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.runs import layout
-from sealrun.runs.chain import read_record, sealed_chain
+from sealrun.runs.chain import own_checkpoint, read_record, sealed_chain
 from sealrun.runs.interfaces import Alone, MakeStepper, Team, say_nothing
 from sealrun.runs.logs import RunningDigest, encode, read_lines
 from sealrun.runs.originals import owner
-from sealrun.runs.seals import CheckpointSeal, Problem, digest_files, read_checkpoint, written_files
+from sealrun.runs.seals import CheckpointSeal, Problem, digest_files, written_files
 from sealrun.storage import Json, scratch
 
 
@@ -33,9 +33,8 @@ def replay(folder: Path, make_stepper: MakeStepper, team: Team | None = None) ->
     stepper = make_stepper(end.run.choices, say_nothing)
     logs: dict[str, RunningDigest] = {}
     if start:
-        checkpoint = layout.checkpoint_path(folder, start.step)
-        read_checkpoint(folder, checkpoint, start.plan_id, start.step)
-        stepper.load(checkpoint)
+        own_checkpoint(folder, start.plan_id, start.step)
+        stepper.load(layout.checkpoint_path(folder, start.step))
         # What a start repaired at this very checkpoint is what the next seal went on from.
         repaired = {loss.path: loss.now for loss in end.run.losses if loss.now and loss.step == start.step}
         logs = {

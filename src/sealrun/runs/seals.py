@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from pydantic import AfterValidator, ValidationError
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.runs.interfaces import Choices
-from sealrun.runs.layout import SEAL, is_stray, is_visitor
+from sealrun.runs.layout import PLAN, SEAL, is_stray, is_visitor
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_file, hash_value, write_text
 
@@ -73,6 +73,20 @@ class Loss(Section):
     """What the file held after the repair, which stands in for what the seals up to `step` say of it."""
 
 
+class Handover(Section):
+    """The seals up to `step` may be of this shorter plan."""
+
+    plan_id: str
+    step: int
+
+
+class Standing(Section):
+    """The best evaluation so far, and how many have followed it."""
+
+    best: dict[str, float] = {}
+    stale: int = 0
+
+
 class RunRecord(Stamped):
     """run.json: what a start settles for all later ones. Each seal holds a copy."""
 
@@ -84,6 +98,22 @@ class RunRecord(Stamped):
     choices: Choices | None = None
     """Those of the last start that got as far as training."""
     losses: list[Loss] = []
+    settings: Json = {}
+    """As the job of the last start had them."""
+    extends: list[Handover] = []
+    plan_sha256: str | None = None
+    """Of plan.json since the last extension, for the time until a seal covers it."""
+
+    def owns(self, seal: "Seal") -> bool:
+        earlier = (seal.plan_id == each.plan_id and seal.step <= each.step for each in self.extends)
+        return seal.plan_id == self.plan_id or any(earlier)
+
+    def plan_hash(self, head: "Seal") -> str:
+        """What plan.json must hash to, if `head` is the newest seal."""
+        step, repaired = self.repaired().get(PLAN, (0, None))
+        if repaired and step >= head.step:
+            return repaired.sha256
+        return self.plan_sha256 if self.plan_sha256 and head.plan_id != self.plan_id else head.plan_sha256
 
     def repaired(self) -> dict[str, tuple[int, Digest]]:
         """By path, the step and the digest of the last repair."""
@@ -110,6 +140,7 @@ class CheckpointSeal(Seal):
     evaluation: dict[str, float]
     plan: str | None = None
     """The text of plan.json, in the first seal that covers it."""
+    standing: Standing = Standing()
 
     @property
     def record(self) -> RunRecord:
@@ -127,6 +158,18 @@ class FinalSeal(Seal):
     """The text of result.json."""
     record: str | None = None
     """The text of run.json."""
+
+
+class Removal(Section):
+    step: int
+    seal_sha256: str
+    time: str
+
+
+class Pruning(Stamped):
+    """The checkpoints that `sealrun prune` has removed."""
+
+    removed: list[Removal]
 
 
 @dataclass(frozen=True)
@@ -238,13 +281,15 @@ def compare_files(
     return problems + [Problem(name, "changed") for name in same_size if digests[name] != sealed[name]]
 
 
-def read_checkpoint(run: Path, checkpoint: Path, plan_id: str, step: int, *, quick: bool = False) -> CheckpointSeal:
+def read_checkpoint(
+    run: Path, checkpoint: Path, is_ours: Callable[[Seal], bool], step: int, *, quick: bool = False
+) -> CheckpointSeal:
     """The seal of a checkpoint whose every file matches it. Raises Damaged otherwise."""
     name = checkpoint.relative_to(run).as_posix()
     if checkpoint.is_symlink():
         raise Damaged([Problem(name, "changed", "it is a link")])
     seal = read_stamped(CheckpointSeal, run, checkpoint / SEAL)
-    if (seal.plan_id, seal.step) != (plan_id, step):
+    if seal.step != step or not is_ours(seal):
         raise Damaged([Problem(f"{name}/{SEAL}", "changed", f"it seals step {seal.step} of plan {seal.plan_id[:12]}")])
     sealed = {f"{name}/{file}": digest for file, digest in seal.files.items()}
     found = (f"{name}/{file}" for file in entries(checkpoint) if file != SEAL)

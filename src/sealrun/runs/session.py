@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar, cast
 
-from sealrun.errors import InputError, SealrunError, is_out_of_memory
+from sealrun.errors import InputError, SealrunError, counted, is_out_of_memory
 from sealrun.processes import memory_kills
 from sealrun.runs import failures, layout
 from sealrun.runs.events import Events
@@ -59,6 +59,8 @@ class Session:
         self.result: Result | None = None
         self.step, self._memory_kills = 0, memory_kills()
         self.choices: Choices | None = None
+        self._ending: Json = {}
+        """What the result says of an end that came before the plan's."""
         self.signals = self._cleanup.enter_context(catch_signals())
         self.grace = Grace(job, self.signals, self.team, self._host if self._leads else Host())
 
@@ -119,6 +121,7 @@ class Session:
         self._progress.begin(self.step, self.job.total)
         self._cleanup.callback(self._progress.end)
         self._clock = time.monotonic()
+        self._watch_patience()
         reasons = self.team.gather((self._lead_reason(fresh=True) if self._leads else None) or self.signals.received)
         return self._first(reasons)
 
@@ -135,10 +138,20 @@ class Session:
 
     def decide(self) -> Decision:
         """What to do after the update that was just logged. It is the same on every worker."""
+        self._watch_patience()
         ours = (self._keeper.seal_is_due(), self._lead_reason()) if self._leads else (False, None)
         answers = self.team.gather((ours[0], ours[1] or self.signals.received))
         reason = self._first(reason for _, reason in answers)
         return Decision(seal=answers[0][0] or reason is not None, pause=reason)
+
+    def _watch_patience(self) -> None:
+        if not (self.job.patience and self.lead(lambda: self._keeper.is_out_of_patience)):
+            return
+        self._ending = {"total_updates": self.job.total, "reason": "patience"}
+        if self._leads:
+            stale = counted(self._keeper.standing.stale, "evaluation")
+            self.notify("out_of_patience", f"Ending at step {self.step:,}, after {stale} with no new best.")
+        self.stop_early()
 
     def _first(self, reasons: Iterable[str | None]) -> str | None:
         """After the last update nothing pauses: finishing is the quickest way out."""
@@ -224,7 +237,7 @@ class Session:
             part = write(self.job.folder / partial if partial else None, best)
             peak = max(self.team.gather(_peak_memory()))
             files = written_files(self.job.folder / partial) if partial and self._leads else []
-        return self._end(lambda: self._keeper.complete(part, files, peak))
+        return self._end(lambda: self._keeper.complete(part | self._ending, files, peak))
 
     def _last_checks(self) -> str | None:
         best, sealed = self._keeper.best_checkpoint(), self._keeper.newest

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.runs import layout
-from sealrun.runs.chain import describe_gap, gaps, newest_seal, own_checkpoint, readable
+from sealrun.runs.chain import describe_gap, gaps, is_of, newest_seal, own_checkpoint, pruned_steps, readable
 from sealrun.runs.layout import CHECKPOINTS, EVENTS, MODEL, PLAN, RECORD, RESULT, SEAL, SEALS
 from sealrun.runs.lock import is_live
 from sealrun.runs.logs import RunningDigest
@@ -41,6 +41,8 @@ class Verification:
     """What a start could not repair, and recorded."""
     strays: list[str]
     """Other people's files, which no seal covers and nothing loads."""
+    pruned: list[int]
+    """The checkpoints that `sealrun prune` has removed."""
 
     @property
     def ok(self) -> bool:
@@ -137,6 +139,7 @@ def verify_run(folder: Path, *, quick: bool = False) -> Verification:
         problems=list(dict.fromkeys(check.problems)),
         losses=check.record.losses if check.record else [],
         strays=check.strays(),
+        pruned=sorted(check.pruned),
     )
 
 
@@ -161,6 +164,7 @@ class _Check:
         self.unreadable: set[int] = set()
         self.last: FinalSeal | None = None
         self.present = [step for step in layout.steps_in(run / CHECKPOINTS) if not is_pruned(run, step)]
+        self.pruned = pruned_steps(run) - set(self.present)
         self.plan_id = owner(run) or ""
         self.record: RunRecord | None
         try:
@@ -181,7 +185,7 @@ class _Check:
             path = layout.seal_copy_path(self.run, step)
             try:
                 seal = read_stamped(CheckpointSeal, self.run, path)
-                if (seal.plan_id, seal.step) != (self.plan_id, step):
+                if seal.step != step or not is_of(self.run, self.plan_id, seal):
                     raise Damaged([Problem(f"{SEALS}/{path.name}", "changed", "it is of another plan or step")])
                 self.chain[step] = seal
             except Damaged as damage:
@@ -214,7 +218,7 @@ class _Check:
         records = {name: digest for name, digest in self.last.files.items() if not name.startswith(f"{MODEL}/")}
         self.problems += compare_files(self.run, records, [name for name in records if (self.run / name).is_file()])
         self.problems += model_problems(self.run, self.last, quick=self.quick)
-        gone = [step for step in self.last.checkpoints if step not in self.present]
+        gone = [step for step in self.last.checkpoints if step not in {*self.present, *self.pruned}]
         self.problems += [Problem(f"{CHECKPOINTS}/{layout.step_name(step)}", "missing") for step in gone]
 
     def links(self) -> None:
@@ -244,7 +248,11 @@ class _Check:
 
     def plan(self) -> None:
         repair, seals = self._standing(PLAN)
-        hashes = {digest.sha256 for _, digest in repair} | {seal.plan_sha256 for seal in seals}
+        hashes = {digest.sha256 for _, digest in repair} | {
+            seal.plan_sha256 for seal in seals if seal.plan_id == self.plan_id
+        }
+        if self.record and self.seals:
+            hashes = hashes or {self.record.plan_hash(self.seals[-1])}
         if not (self.run / PLAN).is_file():
             self.problems.append(Problem(PLAN, "missing"))
         elif hashes - {hash_file(self.run / PLAN)}:

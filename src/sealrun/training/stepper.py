@@ -48,7 +48,7 @@ class Training:
         self.execution = machine(workers.device, self.choices) | plan.recipe.runtime.model_dump(include=_EXECUTION_KEYS)
         if plan.recipe.training.optim == "adamw_8bit":
             self.execution["bitsandbytes"] = installed_version("bitsandbytes")
-        if plan.planned_checkpointing is not None:
+        if "training.gradient_checkpointing" in plan.first_values:
             self.execution["gradient_checkpointing"] = plan.recipe.training.gradient_checkpointing
 
     def make_executor(self) -> Executor:
@@ -93,7 +93,9 @@ class Training:
             lines.append(where | measured | scale | outcome.metrics)
         if evaluation:
             lines.append(where | evaluation)
-        return Update({"metrics.jsonl": lines, **outcome.logs}, loss, outcome.tokens, evaluation, timing)
+        return Update(
+            {"metrics.jsonl": lines, **outcome.logs}, loss, outcome.tokens, evaluation, timing, outcome.metrics
+        )
 
     def save(self, folder: Path) -> None:
         self.rule.require_finite(self.step)
