@@ -3,8 +3,10 @@ import statistics
 
 import pytest
 import torch
+from support import in_process
 from support.processes import sealrun as command
 from support.recipes import LETTERS, grpo_recipe, read_lines, training_lines, write_rows
+from support.steppers import events
 from support.tiny import save_tiny_model
 
 import sealrun
@@ -201,3 +203,14 @@ def test_training_on_the_prompts_that_were_sampled_from_gives_the_same_updates(t
     run(grpo_recipe(tmp_path, "twice", **keys))
     once, twice = ([line["grad_norm"] for line in training_lines(tmp_path / name)] for name in ("run", "twice"))
     assert all(once) and once == pytest.approx(twice, rel=1e-4)
+
+
+def test_progress_shows_the_reward_and_each_reward_has_its_own_mean(tmp_path):
+    (tmp_path / "other.py").write_text("def reward(completions, **rest):\n    return [None] + [3.0] * 7\n")
+    recipe = grpo_recipe(tmp_path, rewards=["run.py:reward", {"name": "other.py:reward", "weight": 0.0}])
+    shown = in_process.command("train", recipe).stderr
+    lines = training_lines(tmp_path / "run")
+    assert f"reward {lines[-1]['reward']:.4f}" in shown and "loss" not in shown
+    assert all((line["rewards/reward"], line["rewards/reward_2"]) == (line["reward"], 3.0) for line in lines)
+    (told,) = events(tmp_path / "run", "cut_off")
+    assert told["step"] == 1 and "of 16 completions so far were cut off at 6 tokens" in shown

@@ -12,6 +12,7 @@ from sealrun.cli.output import printable, say
 from sealrun.runs.interfaces import Progress, Update
 
 _SECONDS_BETWEEN_LINES = 5
+_SHOWN = ("loss", "reward")
 
 
 def console_progress() -> Progress:
@@ -30,8 +31,10 @@ class _Lines(Progress):
         self._recent.append((update.tokens, seconds))
         tokens, elapsed = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round(elapsed / len(self._recent) * (self.total - step)))
-        loss = "" if update.loss is None else f"loss {update.loss:.4f}  "
-        self.show(step, f"{loss}{tokens / max(elapsed, 1e-9):,.0f} tokens/s  {left} left")
+        # Where there are rewards, the loss stays at 0 whatever is learned.
+        figures = ({} if "reward" in update.metrics else {"loss": update.loss}) | update.metrics
+        shown = "".join(f"{name} {figures[name]:.4f}  " for name in _SHOWN if figures.get(name) is not None)
+        self.show(step, f"{shown}{tokens / max(elapsed, 1e-9):,.0f} tokens/s  {left} left")
         if update.evaluation:
             self.say(f"step {step:,}: " + ", ".join(f"{key} {value:.6g}" for key, value in update.evaluation.items()))
 

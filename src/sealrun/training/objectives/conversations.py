@@ -113,6 +113,6 @@ class Conversations:
 def users_metrics(logged: Iterable[dict[str, float]]) -> dict[str, float]:
     """What users' functions gave `log_metric`, under names that none of the run's own metrics has."""
     return {
-        f"logged_{name}" if name in _OWN_METRICS or name.startswith("eval_") else name: mean
+        f"logged_{name}" if name in _OWN_METRICS or name.startswith(("eval_", "rewards/")) else name: mean
         for name, mean in logged_means(logged).items()
     }

@@ -26,6 +26,7 @@ from sealrun.training.objectives.conversations import Conversations, users_metri
 from sealrun.training.objectives.rewards import Rewards, advantages
 
 _QUIET_UPDATES = 10
+_ENOUGH_TO_JUDGE = 16
 Sampler = Callable[[list[list[int]], list[int]], list[Completion]]
 """Takes prompts, and a seed for each."""
 
@@ -63,6 +64,8 @@ class Grpo(Objective):
         self.module = self.network = self.model.network
         self.totals = {"updates_with_signal": 0}
         self.sampler: Sampler = self._sample
+        self._ended: list[bool] | None = []
+        """For each early completion, whether it ended by itself. None once the user has been told."""
         self._trunk: Trunk | None = None
         """This worker's prompts, from their sampling until their training."""
 
@@ -77,10 +80,12 @@ class Grpo(Objective):
                 rollout.advantage = advantage
         counted = [rollout for rollout in rollouts if self.counts(rollout)]
         self._watch_signal(step, counted)
+        self._watch_cuts(step, rollouts)
         targets = sum(len(rollout.completion_ids) for rollout in counted)
 
         def outcome(sums: Sums) -> Outcome:
             metrics = _describe(siblings) | ({"kl": sums["kl"] / max(targets, 1)} if self.training.beta else {})
+            metrics |= self.rewards.means([rollout.rewards for rollout in rollouts])
             metrics |= users_metrics(rollout.logged for rollout in rollouts)
             tokens = sum(len(prompts[rollout.row]) + len(rollout.completion_ids) for rollout in rollouts)
             lines = [{"step": step, "stage": self.plan.stages[stage].name} | rollout.line() for rollout in rollouts]
@@ -148,6 +153,20 @@ class Grpo(Objective):
                 f"No group of the first {step} updates had unequal rewards to learn from. Read rollouts.jsonl: "
                 "a graded reward, a higher temperature, longer completions or some SFT first can give a signal.",
             )
+
+    def _watch_cuts(self, step: int, rollouts: list[Rollout]) -> None:
+        if self._ended is None or step > _QUIET_UPDATES:
+            return
+        self._ended += [rollout.finished for rollout in rollouts]
+        cut, count = self._ended.count(False), len(self._ended)
+        if 2 * cut > count and (count >= _ENOUGH_TO_JUDGE or step in (_QUIET_UPDATES, self.plan.total_updates)):
+            fate = "are left out" if self.training.mask_truncated_completions else "are rewarded as they stand"
+            self.setting.notify(
+                "cut_off",
+                f"{cut:,} of {count:,} completions so far were cut off at {self.training.max_completion_length:,} "
+                f"tokens, and {fate}. Raise training.max_completion_length, or ask for shorter answers.",
+            )
+            self._ended = None
 
     def _groups(self, share: Items[tuple[list[int], Rollout]]) -> list[Group]:
         """A rollout's facts are its advantage, and its reference log-probabilities if there is a KL term."""

@@ -22,6 +22,16 @@ class Rewards(Scorer):
         self.scorers = [planned_scorer(plan, reward.name) for reward in spec_of(plan.recipe).rewards]
         self.weights = [reward.weight for reward in spec_of(plan.recipe).rewards]
 
+    def means(self, values: list[list[float | None]]) -> Json:
+        """Of each reward before its weight, over the completions that it scored. Namesakes are numbered."""
+        names, means = [scorer.name for scorer in self.scorers], {}
+        for place, (name, own) in enumerate(zip(names, zip(*values, strict=True), strict=False)):
+            scored, earlier = [value for value in own if value is not None], names[:place].count(name)
+            means[f"rewards/{name}" + (f"_{earlier + 1}" if earlier else "")] = (
+                statistics.fmean(scored) if scored else None
+            )
+        return means
+
     def expected_calls(self, row: Row) -> list[Json] | None:
         return next((calls for scorer in self.scorers if (calls := scorer.expected_calls(row)) is not None), None)
 
