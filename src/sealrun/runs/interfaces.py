@@ -51,6 +51,8 @@ class Choices(Section):
     decoder_targets: bool = False
     """Whether it loads a checkpoint's own class, and adapts the decoder with its experts. If not, it began with
     AutoModelForCausalLM and PEFT's own reading of the targets, and keeps them."""
+    uses_tools: bool | None = None
+    """Whether a row has tools, which decides the template. With it, a checkpoint gives a model without the rows."""
     initial_weights_sha256: str | None = None
     """For a loop that cannot make its first weights again."""
     base_sha256: str | None = None

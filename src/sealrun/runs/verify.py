@@ -60,7 +60,8 @@ def require_model(folder: Path) -> FinalSeal:
     if not (folder / SEAL).exists() and not (result and result.status == "completed"):
         raise InputError(
             f"{folder} is not finished (status: {result.status if result else 'unknown'}). "
-            "Run `sealrun train` on its recipe to finish it."
+            "Run `sealrun train` on its recipe to finish it.\n"
+            f"To use a checkpoint as the model, give {folder}@last, {folder}@best or {folder}@STEP."
         )
     try:
         seal = read_stamped(FinalSeal, folder, folder / SEAL)

@@ -43,10 +43,7 @@ class Corpus:
 
     @property
     def stop_ids(self) -> list[int]:
-        """Existing weights go on stopping where they did, as at the end of a turn."""
-        stated = stated_stop_ids(self.plan.model) if self.plan.model.weights else []
-        own = [token for token in stated if token in self.tokenizer.added_tokens_decoder]
-        return list(dict.fromkeys([*own, self.tokenizer.eos_token_id]))
+        return corpus_stop_ids(self.plan, self.tokenizer)
 
     def describe(self) -> list[Json]:
         """Of each stage: its tokens, their hash, and how many times the run goes through them."""
@@ -66,6 +63,13 @@ class Corpus:
             f"{part['stage']} has {part['tokens']:,} tokens, and the run makes {part['epochs']:.3g} epochs of them."
             for part in self.describe()
         ]
+
+
+def corpus_stop_ids(plan: Plan, tokenizer: Any) -> list[int]:
+    """Existing weights go on stopping where they did, as at the end of a turn."""
+    stated = stated_stop_ids(plan.model) if plan.model.weights else []
+    own = [token for token in stated if token in tokenizer.added_tokens_decoder]
+    return list(dict.fromkeys([*own, tokenizer.eos_token_id]))
 
 
 def _require_writable(rows: Dataset[Passage], tokenizer: Any) -> None:

@@ -42,7 +42,8 @@ class ModelSource:
     def choices(self) -> Json:
         """Its part of the run's, once the model has been loaded."""
         context = run_context(self.setting)
-        return {"context": context, "token_rows": self._token_rows, "decoder_targets": self._decoder_targets}
+        found = {"context": context, "token_rows": self._token_rows, "decoder_targets": self._decoder_targets}
+        return found | {"uses_tools": any(rows.uses_tools for rows in self.setting.inputs.all)}
 
     def load(
         self, device: torch.device, dtype: torch.dtype = torch.float32, *, frozen: bool = False, narrow: bool = False
