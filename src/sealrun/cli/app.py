@@ -3,9 +3,11 @@
 import json
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+import sealrun
 from sealrun.cli import clusters, exporting, learners, models, pruning, recipes, reports, runs, speech, starting, sweeps
 from sealrun.cli.output import say
 from sealrun.errors import InputError, SealrunError, Stopped
@@ -22,6 +24,19 @@ app = typer.Typer(
 )
 for module in (starting, recipes, runs, pruning, models, exporting, speech, reports, clusters, sweeps, learners):
     app.add_typer(module.commands)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"sealrun {sealrun.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

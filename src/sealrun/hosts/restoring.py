@@ -9,6 +9,7 @@ from pathlib import Path
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.snapshots import checkpoint_name, read_record, sealed_steps, step_in
 from sealrun.hosts.stores import FolderStore, Store
+from sealrun.plans.given import given_files
 from sealrun.runs import layout
 from sealrun.runs.admission import first_record, require_own_plan, stored_record
 from sealrun.runs.chain import pruned_steps, sealed_chain, sealed_names
@@ -82,6 +83,7 @@ class Restorer:
             head.write(layout.seal_copy_path(self._staging, head.step))
         if not (self._staging / PLAN).exists() or hash_file(self._staging / PLAN) != head.plan_sha256:
             (self._staging / PLAN).write_bytes(original_plan(self._staging) or json_text(self._job.plan).encode())
+        self._fetch(name for name in given_files(known_plan(self._staging)) if not (self._job.folder / name).exists())
 
     def _stage_final(self) -> Seal | None:
         if SEAL not in self._names:

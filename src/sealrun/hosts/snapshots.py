@@ -7,11 +7,13 @@ from pathlib import Path
 
 from sealrun.errors import SealrunError
 from sealrun.hosts.stores import Store, Target
+from sealrun.plans.given import given_files
 from sealrun.runs import layout
 from sealrun.runs.chain import sealed_chain
 from sealrun.runs.checkpoints import protected
 from sealrun.runs.job import Job
 from sealrun.runs.layout import CHECKPOINTS, EVENTS, PLAN, RECORD, RESULT, SEAL, SEALS
+from sealrun.runs.originals import known_plan
 from sealrun.runs.results import is_completed
 from sealrun.runs.seals import CheckpointSeal, Damaged, FinalSeal, RunRecord, Seal, parse_stamped, read_stamped
 
@@ -71,6 +73,9 @@ def send(snapshot: Snapshot, store: Target, *, held: Collection[int] = ()) -> No
     """Each seal goes after all that it covers. `held` are checkpoints of this run that the store has already."""
     run, head = snapshot.run, snapshot.head
     store.put(run / PLAN, PLAN)
+    for name in () if held else given_files(known_plan(run)):
+        with suppress(FileNotFoundError):
+            store.put(run / name, name)
     store.write(RECORD, snapshot.record.text().encode())
     sizes = {name: digest.size for name, digest in head.logs.items()} | {EVENTS: -1} if head else {}
     for name, size in sizes.items():

@@ -14,27 +14,32 @@ from sealrun.plans.recipe import Recipe
 from sealrun.runs.layout import MODEL, is_run
 from sealrun.runs.originals import owner, plan_of
 from sealrun.runs.verify import require_model
+from sealrun.storage import Json
 
 _FIRST_LENGTH = 10
 """The updates that the first release gave a recipe with no length."""
 
 
-def read_recipe(path: Path, overrides: Overrides | None = None) -> Recipe:
-    return validate(Recipe, override(read_document(path, overrides), hyperparameters()), path)
+def read_recipe(path: Path | Json, overrides: Overrides | None = None) -> Recipe:
+    """The paths in a recipe that has no file are relative to the current folder."""
+    document = override(path, overrides or ()) if isinstance(path, dict) else read_document(path, overrides)
+    return validate(
+        Recipe, override(document, hyperparameters()), Path("the recipe") if isinstance(path, dict) else path
+    )
 
 
 def plan(
-    path: Path, overrides: Overrides | None = None, *, workers: int | None = None, ask_stores: bool = False
+    path: Path | Json, overrides: Overrides | None = None, *, workers: int | None = None, ask_stores: bool = False
 ) -> Plan:
     """`path` is a recipe, a saved plan or a run's folder.
 
     With `ask_stores`, a run that is not on this machine keeps the Hub commits and the global batch of its copy.
     """
-    if not is_saved_plan(path):
+    if isinstance(path, dict) or not is_saved_plan(path):
         recipe = read_recipe(path, overrides)
         folder = Path(recipe.output_dir)
         earlier = copied_plan(folder, recipe.checkpoint.remote) if ask_stores and not is_saved_plan(folder) else None
-        return plan_recipe(recipe, path=path, workers=workers, earlier=earlier)
+        return plan_recipe(recipe, path=None if isinstance(path, dict) else path, workers=workers, earlier=earlier)
     if overrides:
         raise InputError(f"{path} is a saved plan, which --set cannot change. Give the recipe instead.")
     if ask_stores and hyperparameters():

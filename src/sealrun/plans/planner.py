@@ -11,6 +11,7 @@ from sealrun.errors import InputError
 from sealrun.plans.continuation import continued
 from sealrun.plans.engines import require_engine
 from sealrun.plans.environment import current_environment
+from sealrun.plans.given import GIVEN_ROWS
 from sealrun.plans.inputs import Inputs, open_inputs, pinned_code, read_anew
 from sealrun.plans.methods.base import Method
 from sealrun.plans.methods.table import spec_of
@@ -174,5 +175,5 @@ def _keep_inputs_outside(
     paths = [file for rows in inputs.all for file in rows.files]
     paths += [pin.name for pin in model.pins if not pin.commit] + [str(UserFunction.named(name).file) for name in code]
     for held in map(Path, paths + ([str(path)] if path else [])):
-        if held.resolve().is_relative_to(folder):
+        if held.resolve().is_relative_to(folder) and held.parent != folder / GIVEN_ROWS:
             raise InputError(f"output_dir {folder} holds the input {held}. Give the run a folder of its own.")

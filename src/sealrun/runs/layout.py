@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sealrun.errors import InputError
+from sealrun.plans.given import GIVEN_ROWS
 from sealrun.storage import SCRATCH_NAME, timestamp
 
 PLAN = "plan.json"
@@ -27,7 +28,7 @@ WRITERS = ".writers"
 BELOW_TRAINER = "_sealed"
 """SealCallback's run, in a Trainer's output_dir. The Trainer pushes no name to the Hub that begins like this."""
 
-NOT_CONTENT = {LOCK, FAILURES, WRITERS, QUARANTINE, SLURM, "lost+found"}
+NOT_CONTENT = {LOCK, FAILURES, WRITERS, QUARANTINE, SLURM, GIVEN_ROWS, "lost+found"}
 """A folder that holds only these is empty, as far as starting a run goes."""
 UNSEALED = NOT_CONTENT | {"trackers", "report", "report.html", "evaluations", TIMINGS}
 """What Sealrun's own commands put beside a run. No seal covers it, and it is not extra."""

@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError
+from sealrun.plans.given import GIVEN_ROWS, given_files
 from sealrun.runs import layout
 from sealrun.runs.chain import describe_gap, gaps, is_of, newest_seal, own_checkpoint, pruned_steps, readable
 from sealrun.runs.layout import CHECKPOINTS, EVENTS, MODEL, PLAN, RECORD, RESULT, SEAL, SEALS
 from sealrun.runs.lock import is_live
 from sealrun.runs.logs import RunningDigest
-from sealrun.runs.originals import owner
+from sealrun.runs.originals import known_plan, owner
 from sealrun.runs.results import Result, read_result
 from sealrun.runs.seals import (
     CheckpointSeal,
@@ -108,6 +109,8 @@ def remedies(folder: Path, problems: list[Problem]) -> Iterator[str]:
         yield f"Run {command} again: that repairs its records where it can, and records what is lost."
     if model := [problem for problem in kept if problem.path.partition("/")[0] in (MODEL, SEAL)]:
         yield f"If {model[0].path} is still named after that: " + _model_remedy(folder, Damaged(model))
+    if any(problem.path.startswith(f"{GIVEN_ROWS}/") for problem in kept):
+        yield f"To write {GIVEN_ROWS}/ again, call sealrun.train with the same rows."
     if any(problem.path.startswith(f"{CHECKPOINTS}/") and problem.kind == "changed" for problem in kept):
         yield "If a checkpoint is still named after that, delete its folder and run that command once more."
 
@@ -128,6 +131,7 @@ def verify_run(folder: Path, *, quick: bool = False) -> Verification:
     check.links()
     check.logs()
     check.plan()
+    check.given_rows()
     if not (folder / RESULT).exists():
         check.problems.append(Problem(RESULT, "missing"))
     return Verification(
@@ -258,6 +262,13 @@ class _Check:
             self.problems.append(Problem(PLAN, "missing"))
         elif hashes - {hash_file(self.run / PLAN)}:
             self.problems.append(Problem(PLAN, "changed"))
+
+    def given_rows(self) -> None:
+        for name, sha256 in given_files(known_plan(self.run)).items():
+            if not (self.run / name).is_file():
+                self.problems.append(Problem(name, "missing"))
+            elif not self.quick and hash_file(self.run / name) != sha256:
+                self.problems.append(Problem(name, "changed"))
 
     def strays(self) -> list[str]:
         sealed = {name for seal in self.seals for name in seal.logs} | set(self.last.files if self.last else ())
