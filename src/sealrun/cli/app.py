@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 import sealrun
-from sealrun.cli import clusters, exporting, learners, models, pruning, recipes, reports, runs, speech, starting, sweeps
+from sealrun.cli import (
+    clusters,
+    exporting,
+    learners,
+    models,
+    pruning,
+    recipes,
+    reports,
+    runs,
+    speech,
+    starting,
+    sweeps,
+    verifying,
+)
 from sealrun.cli.output import say
 from sealrun.errors import InputError, SealrunError, Stopped
 from sealrun.usercode import own_process
@@ -22,7 +35,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (starting, recipes, runs, pruning, models, exporting, speech, reports, clusters, sweeps, learners):
+for module in (
+    starting,
+    recipes,
+    runs,
+    verifying,
+    pruning,
+    models,
+    exporting,
+    speech,
+    reports,
+    clusters,
+    sweeps,
+    learners,
+):
     app.add_typer(module.commands)
 
 
