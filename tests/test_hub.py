@@ -10,13 +10,17 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from support.recipes import write_recipe
 
 from sealrun import hub
 from sealrun.data.dataset import open_dataset
 from sealrun.data.settings import DataSettings, HubDataset
 from sealrun.data.shapes import TARGETS
 from sealrun.errors import InputError, SealrunError
+from sealrun.operations.planning import read_recipe
+from sealrun.plans.inputs import planned_inputs
 from sealrun.plans.pins import pin_model
+from sealrun.plans.planner import make_plan
 from sealrun.plans.recipe import ModelSettings
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -245,3 +249,17 @@ def test_a_dataset_with_several_configurations_lists_them(server, files):
     server.commits[OLD] = {f"{name}/train-00000-of-00001.jsonl": row(name) for name in ("main", "socratic")}
     with pytest.raises(InputError, match=re.escape("main/train*.jsonl, socratic/train*.jsonl")):
         dataset(files=files, allow_download=True)
+
+
+def test_each_hub_source_of_a_mixture_keeps_its_commit(server, tmp_path):
+    server.commits = {OLD: {"a.jsonl": row("a"), "b.jsonl": row("b")}, NEW: {"a.jsonl": row("c"), "b.jsonl": row("d")}}
+    sources = [{"hub": "acme/thing", "files": f"{name}.jsonl", "allow_download": True, "weight": 1} for name in "ab"]
+    recipe = read_recipe(write_recipe(tmp_path, dataset=[*sources, {"path": "train.jsonl", "weight": 2}]))
+    plan = make_plan(recipe)
+    server.main = NEW
+    assert [source.revision for source in plan.stages[0].sources] == [OLD, OLD, None]
+    assert [part[0].place for part in planned_inputs(plan).stages[0].parts][1:] == [
+        "acme/thing/b.jsonl, line 1",
+        "train.jsonl, line 1",
+    ]
+    assert make_plan(recipe, earlier=plan).plan_id == plan.plan_id != make_plan(recipe).plan_id

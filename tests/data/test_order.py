@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from sealrun.data.order import shuffled, split, subset
+from sealrun.data.order import Interleaving, shuffled, split, subset
 from sealrun.errors import InputError
 
 
@@ -67,3 +67,19 @@ def test_a_larger_subset_holds_a_smaller_one(load):
     assert len(few) == 5 and set(few) < set(more) and few != prompts(subset(rows, 5, 2))
     assert set(prompts(subset(subset(rows, 20, 1), 3, 7))) < set(more)
     assert subset(rows, 100, 1) is rows
+
+
+@pytest.mark.parametrize("weights", [[7, 3], [1, 1, 1], [90, 1, 0, 4, 5], [1] * 9 + [40], [0, 0, 2, 3]])
+def test_every_stretch_holds_each_sources_share_however_late_it_lies(weights):
+    turns, total = Interleaving(weights), sum(weights)
+    halvings = (len(weights) - 1).bit_length()
+    for start in (0, 10**18 + 3):
+        counts, gaps = turns.counts(start), []
+        for place in range(start, start + 3 * total):
+            source, turn = turns[place]
+            assert turn == counts[source]
+            counts[source] += 1
+            gaps.append([count * total - weight * (place + 1) for count, weight in zip(counts, weights, strict=True)])
+        assert counts == turns.counts(start + 3 * total)
+        assert all(max(own) - min(own) < halvings * total for own in zip(*gaps, strict=True))
+    assert turns.counts(total) == weights

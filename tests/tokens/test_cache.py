@@ -109,7 +109,7 @@ def test_overlong_rows_are_an_error_that_names_them_and_the_remedy(tmp_path):
         tokenized(*of_lengths(tmp_path, 1024, 1381, 9, 1412, 1025), Limit("error", 1024))
     assert str(error.value).endswith(
         "train.jsonl, line 2: the row is 1,381 tokens long, and training.max_length is 1,024 (2 more rows too: 4, 5).\n"
-        'Raise training.max_length to 1,412, or set data.overlong to "drop".'
+        'Raise training.max_length to 1,412, or set data.overlong to "drop" or "truncate".'
     )
 
 

@@ -3,11 +3,12 @@
 import functools
 import inspect
 import json
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 from sealrun.cache import open_or_build
 from sealrun.data.columns import UNUSED, lacking
@@ -22,16 +23,56 @@ from sealrun.storage import Json, hash_file, hash_value
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset(Generic[R]):
+class Dataset(ABC, Generic[R]):
     sha256: str
     """Of the rows as parsed, so the same for any path, format or encoding."""
     files: dict[str, str]
     """The SHA-256 of each file's bytes, the tools file's too, by absolute path."""
-    source: Source
     notes: list[str]
     uses_tools: bool
     repeats: int
     """How many rows of the files repeat an earlier prompt."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, number: int) -> R: ...
+
+    def __iter__(self) -> Iterator[R]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def parts(self) -> "list[Dataset[R]]":
+        """The rows of each source. Only a mixture has several."""
+        return [self]
+
+    @property
+    @abstractmethod
+    def is_all_in_its_files(self) -> bool: ...
+
+    @abstractmethod
+    def select(self, numbers: Sequence[int]) -> "Dataset[R]":
+        """Some of the rows, by rising numbers, as a dataset with a hash of its own."""
+
+    def read_by_user(self) -> Self:
+        """For a user's function, which may read any column, so that unused ones need no note."""
+        return self
+
+    @abstractmethod
+    def repeat_keys(self) -> Iterator[int]:
+        """A number for each row, equal for rows that repeat one another."""
+
+    @abstractmethod
+    def prompt_keys(self) -> Iterator[int]:
+        """A number for each row, equal for rows that ask the same."""
+
+
+@dataclass(frozen=True, eq=False)
+class FileRows(Dataset[R]):
+    """The rows of one source."""
+
+    source: Source
     _index: Index = field(repr=False)
     _shape: Shape[R] = field(repr=False)
     _contexts: list[Context] = field(repr=False)
@@ -50,11 +91,7 @@ class Dataset(Generic[R]):
             json.loads(value), json.loads(aside) if aside else None, context.place(entry.line), context
         )
 
-    def __iter__(self) -> Iterator[R]:
-        return map(self.__getitem__, range(len(self)))
-
-    def select(self, numbers: Sequence[int]) -> "Dataset[R]":
-        """Some of the rows, as a dataset with a hash of its own."""
+    def select(self, numbers: Sequence[int]) -> Self:
         chosen = array("Q", map(self._numbers.__getitem__, numbers))
         return replace(self, sha256=hash_value([self.sha256, list(numbers)]), _numbers=chosen)
 
@@ -62,29 +99,28 @@ class Dataset(Generic[R]):
     def is_all_in_its_files(self) -> bool:
         return not self._shape.reads_other_files
 
-    def read_by_user(self) -> "Dataset[R]":
-        """For a user's function, which may read any column. One with a name of ours was rather meant for the model."""
+    def read_by_user(self) -> Self:
+        """A column with a name of ours was rather meant for the model."""
         ours = tuple(f'{UNUSED} "{name}"' for name in self._shape.columns)
         notes = [note for note in self.notes if not note.startswith(UNUSED) or note.startswith(ours)]
         return replace(self, notes=notes)
 
     def repeat_keys(self) -> Iterator[int]:
-        """A number for each row, equal for rows that repeat one another."""
         return self._column("key")
 
     def prompt_keys(self) -> Iterator[int]:
-        """A number for each row, equal for rows that ask the same."""
         return self._column("prompt")
 
     def _column(self, name: str) -> Iterator[int]:
         return map(self._index.column(name).__getitem__, self._numbers)
 
 
-def open_dataset(source: Source, settings: DataSettings, shape: Shape[R]) -> Dataset[R]:
+def open_dataset(source: Source, settings: DataSettings, shape: Shape[R], label: str = "") -> Dataset[R]:
+    """`label` goes before the files' names in messages."""
     paths, source = find_files(source)
     watched = [*paths, *([Path(settings.tools).absolute()] if settings.tools else [])]
     states = {path: _state(path) for path in watched}
-    readers = contexts(paths, settings, shape)
+    readers = [replace(context, name=label + context.name) for context in contexts(paths, settings, shape)]
 
     def write(folder: Path) -> Json:
         try:
@@ -108,17 +144,19 @@ def open_dataset(source: Source, settings: DataSettings, shape: Shape[R]) -> Dat
         f"{heading}: {count:,} (first at {readers[file].place(line)}{': ' if detail else ''}{detail})."
         for heading, count, file, line, detail in summary["remarks"]
     ]
-    facts = summary["sha256"], hashes, source, notes, summary["uses_tools"], summary["repeats"]
+    facts = summary["sha256"], hashes, notes, summary["uses_tools"], summary["repeats"], source
     common = {
         remark[0]: notes[place] for place, remark in enumerate(summary["remarks"]) if remark[1] == summary["rows"]
     }
-    return Dataset(*facts, Index(folder, summary), shape, readers, range(summary["rows"]), common)
+    return FileRows(*facts, Index(folder, summary), shape, readers, range(summary["rows"]), common)
 
 
-def require_mapped(datasets: list[Dataset[Any]], only: str = "") -> None:
+def require_mapped(datasets: Sequence[Dataset[Any]], only: str = "") -> None:
     """Refuses a name in `data.columns` that none of `datasets` has, since their own column would take its place."""
-    for ours, theirs in datasets[0]._contexts[0].mapping.items():
-        if only in ("", ours) and all(notes := [rows._of_all_rows.get(lacking(ours, theirs)) for rows in datasets]):
+    parts = [part for rows in datasets for part in rows.parts if isinstance(part, FileRows)]
+    for ours, theirs in dict.fromkeys(pair for rows in parts for pair in rows._contexts[0].mapping.items()):
+        mapped = [rows for rows in parts if rows._contexts[0].mapping.get(ours) == theirs]
+        if only in ("", ours) and all(notes := [rows._of_all_rows.get(lacking(ours, theirs)) for rows in mapped]):
             raise InputError(f"{notes[0]}\nThat is every row. Correct data.columns.{ours}, or remove it.")
 
 

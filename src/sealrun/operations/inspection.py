@@ -1,6 +1,7 @@
 """What a recipe would train on, in tokens, and the memory that it would take. No weights are loaded."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -11,12 +12,14 @@ import numpy as np
 
 from sealrun.compute.tree import Tree
 from sealrun.data.dataset import Dataset
+from sealrun.data.mixture import spans_of
+from sealrun.data.order import Order
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.models.fit import Fit, length_limits
 from sealrun.operations import planning
 from sealrun.plans.documents import Overrides
-from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.inputs import locate, planned_inputs
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
@@ -49,20 +52,21 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
     stages = [tokenized(rows, renderer, limit, enforce=False) for rows in inputs.stages]
     fit = Fit(plan, renderer.tokenizer, renderer.stop_ids, [tokens.usage for tokens in stages])
     shown = (
-        _example(renderer.tokenizer, row.place, sequence)
+        _example(renderer.tokenizer, rows[number].place, sequence)
         for rows, tokens in zip(inputs.stages, stages, strict=True)
-        for number, row in enumerate(islice(rows, examples))
+        for span in spans_of([len(part) for part in rows.parts])
+        for number in span[:examples]
         for sequence in tokens[number]
     )
     return {
         "plan_id": plan.plan_id,
         "rows": plan.rows,
         "examples": list(shown),
-        "lengths": _lengths(np.concatenate([tokens.lengths for tokens in stages])),
+        "lengths": _lengths(np.concatenate([tokens.uncut for tokens in stages])),
         "max_length": max_length,
         "reserved_for_completion": reserve,
         "overlong": _overlong(inputs.stages, stages, limit),
-        "sharing": _sharing(plan, stages, limit.room),
+        "sharing": _sharing(plan, inputs.stages, stages, limit.room),
         "stop_tokens": renderer.tokenizer.convert_ids_to_tokens(renderer.stop_ids),
         "memory": inspect_memory(plan, Demand.of_rows(plan, stages, max_length, reserve)),
         "notes": [*plan.notes, *renderer.notes, *fit.notes],
@@ -70,15 +74,16 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
 
 
 def inspect_corpus(plan: Plan, examples: int) -> Json:
-    """The examples are the first windows that each stage shows. It leaves the tokens in the cache for `train`."""
+    """The examples are the first windows that each source shows. It leaves the tokens in the cache for `train`."""
     length_limits(plan)
     corpus = Corpus(plan, planned_inputs(plan))
     fit = Fit(plan, corpus.tokenizer, corpus.stop_ids, corpus.usages)
     shown = []
-    for number, (stage, stream) in enumerate(zip(plan.stages, corpus.stages, strict=True)):
-        for place in range(min(examples, stage.presentations)):
-            window = row_at(place, len(stream), plan.order_seed, number)
-            shown.append(_example(corpus.tokenizer, f"{stage.name}, window {window + 1}", stream.windows([window])[0]))
+    for stage, stream, order in zip(plan.stages, corpus.stages, corpus.orders, strict=True):
+        for number, name in enumerate(stage.source_names):
+            for window in order.first_of(number, examples, stage.presentations):
+                place = f"{name}, window {stream.locate(window)[1] + 1}"
+                shown.append(_example(corpus.tokenizer, place, stream.windows([window])[0]))
     return {
         "plan_id": plan.plan_id,
         "rows": plan.rows,
@@ -136,24 +141,34 @@ def _overlong(datasets: list[Dataset[Row]], stages: list[TokenizedRows], limit: 
         for rows, lengths in found
         for n, length in lengths.items()
     )
-    longest_first = sorted(found, key=lambda pair: -max(pair[1].values(), default=0))
-    remedies = (limit.remedy(lengths, len(rows)) for rows, lengths in longest_first)
+    longest_first = sorted(zip(found, stages, strict=True), key=lambda pair: -int(pair[1].uncut.max()))
+    remedies = (
+        replace(limit, cuttable=tokens.cuttable(limit.room)).remedy_for(rows, lengths)
+        for (rows, lengths), tokens in longest_first
+    )
+    cuts = [lost for tokens in stages for lost in tokens.cuts.values()]
     return {
         "rows": sum(len(lengths) for _, lengths in found),
+        "truncated_rows": len(cuts),
+        "truncated_tokens": sum(cuts),
         "first": list(islice(listed, _LISTED_ROWS)),
         "remedy": next(filter(None, remedies), None),
     }
 
 
-def _sharing(plan: Plan, stages: list[TokenizedRows], room: float) -> Json:
+def _sharing(plan: Plan, datasets: list[Dataset[Row]], stages: list[TokenizedRows], room: float) -> Json:
     """Over some of the planned updates, spread across the run: their tokens, and their trees' nodes."""
     steps = range(1, plan.total_updates + 1, math.ceil(plan.total_updates / _SAMPLED_UPDATES))
     copies = plan.global_batch_size // plan.rows_per_update
+    orders = [
+        Order(rows, plan.order_seed, number, dropped=np.flatnonzero(stages[number].lengths > room).tolist())
+        for number, rows in enumerate(datasets)
+    ]
     plain = shared = 0
     for step in steps:
         stage, places = locate(plan, step)
         tokens = stages[stage]
-        numbers = [row_at(place, len(tokens), plan.order_seed, stage) for place in places]
+        numbers = orders[stage].update(places)
         batch = [ids for n in numbers if tokens.lengths[n] <= room for ids, _ in tokens[n]]
         plain += copies * sum(map(len, batch))
         shared += len(Tree(batch)) if batch else 0

@@ -1,14 +1,17 @@
 """Opens the rows of a recipe or a plan, and says which of them each update shows."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from sealrun.data.dataset import Dataset, require_mapped
+from sealrun.data.mixture import Mixture, labelled
 from sealrun.data.order import shuffled, split, subset
-from sealrun.data.settings import HubDataset, Source
+from sealrun.data.settings import HubDataset, Source, mixed_sources
 from sealrun.errors import InputError
+from sealrun.plans.methods.base import Method
 from sealrun.plans.methods.table import spec_of
-from sealrun.plans.plan import DataPin, Plan
+from sealrun.plans.plan import Plan, RowsPin
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import Scorer, code_hash, load_scorer
 from sealrun.storage import hash_file
@@ -39,23 +42,41 @@ def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
             return source.model_copy(update={"revision": commit, "files": source.files or files})
         return source
 
+    def opened(key: str, read: Callable[[Method, Source], Dataset[Any]]) -> Dataset[Any]:
+        dataset = recipe.datasets[key]
+        if not (sources := mixed_sources(dataset)):
+            return read(method, pinned(cast(Source, dataset)))
+        parts = []
+        for number, (source, (_, label)) in enumerate(zip(sources, labelled(sources), strict=True)):
+            try:
+                parts.append(read(method.for_source(source, label), pinned(source.source)))
+            except InputError as error:
+                if "data." not in str(error):
+                    raise
+                raise InputError(f"{error}\nThat is in {key}.{number}, whose own keys win over data's.") from error
+        return Mixture.of(key, sources, parts)
+
     def at_most(rows: Dataset[Any], count: int | None, seed: int) -> Dataset[Any]:
         return subset(rows, count, seed) if count else rows
 
     def check_columns(datasets: list[Dataset[Any]]) -> None:
-        if not earlier or earlier.recipe.data.columns != recipe.data.columns:  # a run goes on with its own rows
+        if not earlier or _mappings(earlier.recipe) != _mappings(recipe):  # a run goes on with its own rows
             require_mapped(datasets)
 
-    stages = [at_most(method.open(pinned(stage.dataset)), stage.max_rows, recipe.seed) for stage in recipe.ladder]
+    stages = [
+        at_most(opened(key, type(method).open), stage.max_rows, recipe.seed)
+        for key, stage in zip(recipe.datasets, recipe.ladder, strict=False)
+    ]
     if (settings := recipe.evaluation) is None:
         check_columns(stages)
         return Inputs(stages, None)
     if settings.dataset is not None:
-        held_out = method.open_evaluation(pinned(settings.dataset))
+        held_out = opened("evaluation.dataset", type(method).open_evaluation)
     else:
         assert settings.split is not None
         # Not the recipe's seed: the seeds of a sweep must be measured on the same rows.
         stages[0], held_out = split(stages[0], settings.split, 0, earlier.split_by if earlier else "question")
+        held_out = held_out.without_weights() if isinstance(held_out, Mixture) else held_out
     held_out = at_most(held_out, settings.max_rows, 0)
     check_columns([*stages, held_out])
     method.check_evaluation(held_out)
@@ -81,12 +102,13 @@ def read_anew(plan: Plan, inputs: Inputs) -> list[Dataset[Any]]:
     """Of inputs opened with the plan's settings, those whose hash differs although their files' bytes do not."""
     found = []
     for pin, rows in zip(plan.data_pins, inputs.all, strict=True):
-        if rows.sha256 == pin.sha256 or list(rows.files.values()) != list(pin.files.values()):
+        if rows.sha256 == pin.sha256 or _file_hashes(rows.parts) != _file_hashes(pin.parts):
             continue
         if not rows.is_all_in_its_files:
             continue
         # A split goes by the rows' text, so a row that was trained on might now be held out.
-        if len(rows) != pin.rows or (plan.recipe.evaluation and plan.recipe.evaluation.split):
+        same_counts = [len(part) for part in rows.parts] == [part.rows for part in pin.parts]
+        if not same_counts or (plan.recipe.evaluation and plan.recipe.evaluation.split):
             raise InputError(
                 f"{', '.join(rows.files)} is as it was planned, but the release that planned it read some rows "
                 f"otherwise ({pin.rows:,} rows then, {len(rows):,} now), so the run's own rows cannot be picked again."
@@ -123,19 +145,26 @@ def locate(plan: Plan, step: int) -> tuple[int, range]:
 
 
 def row_at(place: int, rows: int, seed: int, stage: int) -> int:
-    """The row at a place in a stage's order. Each epoch is a permutation of its own."""
+    """The row at a place in the order of a stage that is no mixture. Each epoch is a permutation of its own."""
     epoch, position = divmod(place, rows)
     return shuffled(position, rows, seed, stage, epoch)
 
 
-def _names_in_commit(pin: DataPin) -> list[str]:
+def _mappings(recipe: Recipe) -> list[dict[str, str]]:
+    return [recipe.data.columns, *(source.over(recipe.data).columns for source in recipe.mixed_sources.values())]
+
+
+def _file_hashes(sources: Sequence[Dataset[Any] | RowsPin]) -> list[list[str]]:
+    return [list(source.files.values()) for source in sources]
+
+
+def _names_in_commit(pin: RowsPin) -> list[str]:
     return [name for path in pin.files if (name := path.partition(f"/snapshots/{pin.revision}/")[2])]
 
 
-def _hub_pins(plan: Plan | None) -> list[tuple[HubDataset, DataPin]]:
-    if plan is None:
-        return []
-    recipe = plan.recipe
-    sources = [*(stage.dataset for stage in recipe.ladder), recipe.evaluation and recipe.evaluation.dataset]
-    pairs = zip(sources, plan.data_pins, strict=False)
+def _hub_pins(plan: Plan | None) -> list[tuple[HubDataset, RowsPin]]:
+    pairs: list[tuple[object, RowsPin]] = []
+    for dataset, pin in zip(plan.recipe.datasets.values(), plan.data_pins, strict=False) if plan else ():
+        sources = [source.source for source in mixed_sources(dataset)]
+        pairs += [(dataset, pin), *zip(sources, pin.sources, strict=True)]
     return [(source, pin) for source, pin in pairs if isinstance(source, HubDataset)]

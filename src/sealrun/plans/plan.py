@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
+from sealrun.data.mixture import shares_of
 from sealrun.data.order import SplitBy
+from sealrun.data.settings import mixed_sources
 from sealrun.errors import InputError
 from sealrun.plans.difference import differences
 from sealrun.plans.methods.table import spec_of
@@ -21,7 +23,7 @@ from sealrun.usercode import UserFunction, bare_name
 FORMAT = 1
 
 
-class DataPin(Section):
+class RowsPin(Section):
     rows: int
     sha256: str
     """Of the rows as parsed."""
@@ -30,12 +32,34 @@ class DataPin(Section):
     revision: str | None = None
 
 
+class SourcePlan(RowsPin):
+    """One source of a mixture. Held-out rows are not shown, and so lack the last three."""
+
+    name: str
+    share: float | None = None
+    presentations: int | None = None
+    epochs: float | None = None
+
+
+class DataPin(RowsPin):
+    sources: list[SourcePlan] = []
+    """Of a mixture."""
+
+    @property
+    def parts(self) -> list[RowsPin]:
+        return [*self.sources] or [self]
+
+
 class StagePlan(DataPin):
     name: str
     tier: str | None = None
     presentations: int
     updates: int
     audio_hours: float | None = None
+
+    @property
+    def source_names(self) -> list[str]:
+        return [source.name for source in self.sources] or [self.name]
 
 
 class SpokenPrompt(Section):
@@ -189,6 +213,15 @@ def _define(plan: Plan) -> Json:
     def function(name: str) -> Json:
         return {"function": bare_name(name), "sha256": code[name]} if name in code else {"function": name}
 
+    def mixture(dataset: object) -> Json:
+        """A source's other keys act on its rows, and so are in their hash."""
+        sources = mixed_sources(dataset)
+        own: list[Json] = [{"weight": float(share)} for share in shares_of(sources) or ()] or [{} for _ in sources]
+        for keys, source in zip(own, sources, strict=True):
+            if (overlong := source.over(recipe.data).overlong) != recipe.data.overlong:
+                keys["overlong"] = overlong
+        return {"dataset": own} if any(own) else {}
+
     batch_keys = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
     definition = {
         "method": recipe.method,
@@ -197,7 +230,8 @@ def _define(plan: Plan) -> Json:
         "model": plan.model.identity,
         "stages": [
             {"name": s.name, "dataset_rows": s.rows, "dataset_sha256": s.sha256, "presentations": s.presentations}
-            for s in plan.stages
+            | mixture(stage.dataset)
+            for s, stage in zip(plan.stages, recipe.ladder, strict=False)
         ],
         "training": changed(recipe.training, *batch_keys)
         | {"global_batch_size": plan.global_batch_size, "lr_scheduler_type": recipe.scheduler},
@@ -213,6 +247,7 @@ def _define(plan: Plan) -> Json:
         definition["evaluation"] = changed(recipe.evaluation, "dataset", "scorer") | {
             "dataset_sha256": plan.evaluation.sha256,
             "scorer": recipe.evaluation.scorer and function(recipe.evaluation.scorer),
+            **mixture(recipe.evaluation.dataset),
         }
     return {key: value for key, value in definition.items() if value not in (None, {}, [])}
 
@@ -235,6 +270,7 @@ def read_plan(path: Path, document: Json | None = None) -> Plan:
         plan.rows_per_update * per_row == plan.global_batch_size
         and _updates(plan) == [stage.updates for stage in plan.stages]
         and sum(_updates(plan)) == plan.total_updates
+        and len(plan.stages) == len(plan.recipe.ladder)
         and sum(stage.rows for stage in plan.stages) == plan.rows
     )
     if changes or not totals_hold or hash_value(plan.definition) != plan.plan_id:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sealrun.data.dataset import Dataset
+from sealrun.data.mixture import Mixture, labelled
 from sealrun.errors import InputError
 from sealrun.plans.continuation import continued
 from sealrun.plans.engines import require_engine
@@ -15,8 +17,9 @@ from sealrun.plans.given import GIVEN_ROWS
 from sealrun.plans.inputs import Inputs, open_inputs, pinned_code, read_anew
 from sealrun.plans.methods.base import Method
 from sealrun.plans.methods.table import spec_of
+from sealrun.plans.mixtures import notes_on_held_out_prompts, notes_on_sources, planned_sources
 from sealrun.plans.pins import ModelPin, pin_model
-from sealrun.plans.plan import DataPin, Plan, StagePlan, read_plan
+from sealrun.plans.plan import DataPin, Plan, SourcePlan, StagePlan, read_plan
 from sealrun.plans.recipe import Recipe
 from sealrun.plans.templates import check_settings
 from sealrun.storage import timestamp
@@ -69,6 +72,7 @@ def make_plan(
     total_updates = sum(stage.updates for stage in stages)
     if recipe.training.warmup_steps >= total_updates:
         notes.append(f"The run ends after {total_updates:,} updates, still inside training.warmup_steps.")
+    notes += notes_on_held_out_prompts(recipe)
     shared, shared_notes = _shared_prompts(method, inputs, stages)
     new_order = earlier.details.new_order if earlier and earlier.lineage == model.lineage else bool(model.lineage)
     plan = Plan(
@@ -92,8 +96,20 @@ def make_plan(
         environment=current_environment(recipe.runtime.engine),
         notes=list(dict.fromkeys(notes + shared_notes)),
         created=timestamp(),
-    ).identified()
+    )
+    plan = _with_sources(plan, method, inputs).identified()
     return continued(plan, earlier) if earlier else plan
+
+
+def _with_sources(plan: Plan, method: Method, inputs: Inputs) -> Plan:
+    stages, notes = list(plan.stages), list(plan.notes)
+    for number, (stage, rows) in enumerate(zip(plan.stages, inputs.stages, strict=True)):
+        if isinstance(rows, Mixture):
+            sizes = method.epoch_lengths(rows, plan.model)
+            sources = planned_sources(stage.sources, rows.sources, sizes, stage.presentations)
+            stages[number] = stage.model_copy(update={"sources": sources})
+            notes += notes_on_sources(stage.name, sources)
+    return plan.model_copy(update={"stages": stages, "notes": notes})
 
 
 def _require_experts(recipe: Recipe, model: ModelPin) -> None:
@@ -143,15 +159,28 @@ def _data_pins(recipe: Recipe, inputs: Inputs, earlier: Plan | None) -> list[Dat
             (pin if rows in anew else rows).sha256 for pin, rows in zip(earlier.data_pins, inputs.all, strict=True)
         ]
     return [
-        DataPin(rows=len(rows), sha256=sha256, files=rows.files, revision=getattr(rows.source, "revision", None))
+        DataPin(**_pinned(rows, sha256), sources=_source_pins(rows))
         for rows, sha256 in zip(inputs.all, hashes, strict=True)
+    ]
+
+
+def _pinned(rows: Dataset[Any], sha256: str) -> dict[str, Any]:
+    revision = getattr(getattr(rows, "source", None), "revision", None)
+    return {"rows": len(rows), "sha256": sha256, "files": rows.files, "revision": revision}
+
+
+def _source_pins(rows: Dataset[Any]) -> list[SourcePlan]:
+    names = labelled(rows.sources) if isinstance(rows, Mixture) else []
+    return [
+        SourcePlan(name=name, **_pinned(part, part.sha256)) for (name, _), part in zip(names, rows.parts, strict=False)
     ]
 
 
 def _how_rows_are_read(recipe: Recipe) -> list[Any]:
     held_out = recipe.evaluation and recipe.evaluation.model_dump(include={"split", "max_rows"})
     scored = recipe.evaluation and bool(recipe.evaluation.scorer)
-    reading = recipe.data.model_dump(exclude={"tools", "overlong", "plain_text"})
+    settings = [recipe.data, *(source.over(recipe.data) for source in recipe.mixed_sources.values())]
+    reading = [data.model_dump(exclude={"tools", "overlong", "plain_text"}) for data in settings]
     return [recipe.method, recipe.seed, reading, [stage.max_rows for stage in recipe.ladder], held_out, scored]
 
 

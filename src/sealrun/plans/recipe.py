@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
-from sealrun.data.settings import DataSettings, Source
+from sealrun.data.settings import DataSettings, MixedSource, Sources, mixed_sources
 from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
 from sealrun.plans.decentralized import DecentralizedSettings
 from sealrun.plans.methods.table import METHODS, methods_where, spec_of
@@ -108,7 +108,7 @@ class LoraSettings(Section):
 
 class Stage(Section):
     name: Name
-    dataset: Source
+    dataset: Sources
     tier: Text | None = None
     epochs: Positive | None = None
     max_steps: Count | None = None
@@ -121,7 +121,7 @@ class Reward(Section):
 
 
 class EvaluationSettings(Section):
-    dataset: Source | None = None
+    dataset: Sources | None = None
     split: Annotated[float, Field(gt=0, lt=1)] | None = None
     max_rows: Count | None = None
     scorer: CodeName | None = None
@@ -136,6 +136,8 @@ class EvaluationSettings(Section):
             raise ValueError("give either dataset (a file) or split (a share of the training rows).")
         if self.patience and not self.every_steps:
             raise ValueError("patience counts evaluations, and there is only one, at the end. Add every_steps.")
+        if any(source.weight is not None for source in mixed_sources(self.dataset)):
+            raise ValueError("the sources of dataset have weights, and each held-out row counts once. Remove them.")
         return self
 
     @property
@@ -190,7 +192,7 @@ class Recipe(Section):
     schema_version: Annotated[int, Field(ge=1, le=1)] = 1
     method: str = "sft"
     model: ModelSettings
-    dataset: Source | None = None
+    dataset: Sources | None = None
     stages: Annotated[list[Stage], Field(min_length=1)] | None = None
     output_dir: LocalPath
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
@@ -254,6 +256,20 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _sources_suit_the_run(self) -> Self:
+        for place, source in self.mixed_sources.items():
+            if source.over(self.data).plain_text != self.data.plain_text:
+                raise ValueError(
+                    f"{place}.plain_text differs from data.plain_text, and a model has one template. Give it under "
+                    "data, for all sources."
+                )
+            for key in (f"data.{name}" for name, value in source.own.items() if value):
+                if key not in spec_of(self).keys and (owners := methods_where(lambda spec: key in spec.keys)):  # noqa: B023
+                    own = key.replace("data", place, 1)
+                    raise ValueError(f"{own} belongs to method {owners}, and method is {self.method}. Remove the key.")
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.lora and self.model.config:
             raise ValueError("lora would leave the fresh weights of model.config random. Remove lora.")
@@ -287,6 +303,19 @@ class Recipe(Section):
             section, name = key.split(".")
             recipe = recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={name: value})})
         return recipe
+
+    @property
+    def datasets(self) -> dict[str, Sources]:
+        """By their dotted keys: each stage's, and then the held-out one if it is named."""
+        found = {f"stages.{n}.dataset" if self.stages else "dataset": s.dataset for n, s in enumerate(self.ladder)}
+        held_out = self.evaluation.dataset if self.evaluation else None
+        return found if held_out is None else found | {"evaluation.dataset": held_out}
+
+    @property
+    def mixed_sources(self) -> dict[str, MixedSource]:
+        """The sources of all its mixtures, by their dotted keys."""
+        mixtures = ((key, mixed_sources(dataset)) for key, dataset in self.datasets.items())
+        return {f"{key}.{number}": source for key, sources in mixtures for number, source in enumerate(sources)}
 
     @property
     def scheduler(self) -> str:

@@ -48,9 +48,10 @@ def _nodes(recipe: Recipe) -> int:
 def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
     recipe, batch = production.recipe.model_dump(mode="json"), _batch(production, kind, workers)
     recipe["dataset"], recipe["stages"] = None, [stage.model_dump(mode="json") for stage in production.recipe.ladder]
-    for stage in recipe["stages"]:
+    for stage, planned in zip(recipe["stages"], production.stages, strict=True):
         stage.update(epochs=None, max_steps=_UPDATES[kind])
-        if kind == "smoke":
+        # A sample of a mixed corpus might leave a small source less than one window.
+        if kind == "smoke" and not (planned.sources and production.details.tokens_per_row):
             # However short the documents of pretraining are, they must fill one window, also after a split.
             sample = max(_SAMPLE_ROWS, _UPDATES[kind] * batch, 2 * (production.details.tokens_per_row or 0))
             stage["max_rows"] = min(stage["max_rows"] or sample, sample)

@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,26 +31,60 @@ class TokenizedRows:
     A row in the file `tokens` is, for each sequence: its two lengths, its ids, its trained indexes.
     """
 
-    def __init__(self, file: Callable[[str], CheckedFile], room: float, usage: Usage) -> None:
+    def __init__(self, file: Callable[[str], CheckedFile], usage: Usage) -> None:
         self._tokens = file("tokens")
         self._ends = np.frombuffer(file("ends").read(), np.int64)
         signed = np.frombuffer(file("lengths").read(), np.int64)
         self.unread = signed < 0
         """The rows that were too long to read to their end. They have no tokens, and their length is a lower bound."""
-        self.lengths = np.abs(signed)
-        """Of each row's longest sequence, dropped or not."""
-        self._room = room
-        self.overlong = np.flatnonzero(self.lengths > self._room)
-        self.dropped = len(self.overlong)
+        self.uncut = np.abs(signed)
+        """The length of each row's longest sequence."""
+        self.lengths = self.uncut.copy()
+        """The same after any cut. A dropped row keeps its own."""
+        self.cuts: dict[int, int] = {}
+        """How many tokens each cut row has lost."""
+        self._cut_at = self._room = math.inf
         self.usage = usage
+
+    @property
+    def overlong(self) -> np.ndarray:
+        """The numbers of the dropped rows."""
+        return np.flatnonzero(self.lengths > self._room)
+
+    @property
+    def dropped(self) -> int:
+        return len(self.overlong)
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> list[Sequence]:
         index = range(len(self))[index]
-        if self.lengths[index] > self._room:
-            return []
+        if index in self.cuts:
+            return [cut for whole in self._stored(index) if (cut := whole.cut(self._cut_at)).ids]
+        return [] if self.lengths[index] > self._room else self._stored(index)
+
+    def cut(self, numbers: Iterable[int], room: float) -> None:
+        self._cut_at = room
+        for number in numbers:
+            whole = self._stored(number)
+            left = [len(sequence.cut(room).ids) for sequence in whole]
+            self.lengths[number] = max(left)
+            self.cuts[number] = sum(len(ids) for ids, _ in whole) - sum(left)
+
+    def drop_past(self, room: float) -> None:
+        self._room = room
+
+    def cuttable(self, room: float, *, scored: bool = False) -> set[int]:
+        """The overlong rows that keep a target when they are cut. A `scored` row must keep its last prompt whole."""
+
+        def needed(sequences: list[Sequence]) -> float:
+            starts = [sequence.trained[0] for sequence in sequences if sequence.trained]
+            return sequences[-1].last_prompt if scored and starts else min(starts, default=math.inf)
+
+        return {number for number in self.longer_than(room) if needed(self._stored(number)) < room}
+
+    def _stored(self, index: int) -> list[Sequence]:
         stored = self._tokens.read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
         values = array("i", stored).tolist()
         sequences, start = [], 0
@@ -62,26 +97,33 @@ class TokenizedRows:
 
     def longer_than(self, room: float) -> dict[int, int]:
         """Those rows' lengths, by row number."""
-        numbers = np.flatnonzero(self.lengths > room).tolist()
-        return {number: (AtLeast if self.unread[number] else int)(self.lengths[number]) for number in numbers}
+        numbers = np.flatnonzero(self.uncut > room).tolist()
+        return {number: (AtLeast if self.unread[number] else int)(self.uncut[number]) for number in numbers}
 
 
-def tokenized(rows: Dataset[Row], renderer: Renderer, limit: Limit, *, enforce: bool = True) -> TokenizedRows:
-    """Each row's targets or, if `limit` keeps room for a completion, its prompt alone.
+def tokenized(
+    rows: Dataset[Row], renderer: Renderer, limit: Limit, *, enforce: bool = True, scored: bool = False
+) -> TokenizedRows:
+    """Each row's targets or, if `limit` keeps room for a completion, its prompt alone. A prompt is never cut.
 
-    Without `enforce`, overlong rows are neither refused nor dropped.
+    Without `enforce`, overlong rows are neither refused nor dropped. `scored` rows are also asked for an answer.
     """
-
-    room = limit.room if enforce else math.inf
-    tokens = _tokenized(rows, renderer, bool(limit.reserve), _USUAL_ROOM, room)
-    if (tokens.lengths[tokens.unread] <= limit.whole).any():
-        tokens = _tokenized(rows, renderer, bool(limit.reserve), limit.whole, room)
+    prompts, room = bool(limit.reserve), limit.room
+    to_cut = [span for own, span in limit.by_source(rows) if own.policy == "truncate" and not prompts]
+    tokens = _tokenized(rows, renderer, prompts, _USUAL_ROOM)
+    if any(tokens.unread[span.start : span.stop].any() for span in to_cut):  # its start is needed, and its length
+        tokens = _tokenized(rows, renderer, prompts, math.inf)
+    elif (tokens.lengths[tokens.unread] <= limit.whole).any():
+        tokens = _tokenized(rows, renderer, prompts, limit.whole)
+    cuttable = tokens.cuttable(room, scored=scored)
+    tokens.cut((number for number in sorted(cuttable) if any(number in span for span in to_cut)), room)
     if enforce:
-        limit.dropped(tokens.longer_than(room), lambda number: rows[number].place, len(rows))
+        replace(limit, cuttable=cuttable).dropped_of(rows, tokens.longer_than(room))
+        tokens.drop_past(room)
     return tokens
 
 
-def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float, room: float) -> TokenizedRows:
+def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float) -> TokenizedRows:
     """A huge row is read only until it is past `measured`."""
 
     def convert(row: Row) -> list[Sequence]:
@@ -95,7 +137,7 @@ def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: 
         return CheckedFile(folder / name, key + name, lambda: entry()[0] / name)
 
     renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
-    return TokenizedRows(file, room, Usage.from_json(index["facts"]))
+    return TokenizedRows(file, Usage.from_json(index["facts"]))
 
 
 def _write(

@@ -1,9 +1,11 @@
 """The tokens of a pretraining plan, for `train` and `inspect`. No weights are loaded."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.order import Order
 from sealrun.data.problems import check_rows
 from sealrun.data.text import Passage
 from sealrun.errors import InputError
@@ -14,7 +16,7 @@ from sealrun.plans.plan import Plan
 from sealrun.storage import Json
 from sealrun.tokens.alphabet import Alphabet
 from sealrun.tokens.rendering import load_tokenizer, tokenizer_rules
-from sealrun.tokens.stream import TokenStream
+from sealrun.tokens.stream import MixedStream, TokenStream
 from sealrun.tokens.usage import Usage
 
 
@@ -27,17 +29,21 @@ class Corpus:
         length = plan.details.tokens_per_row
         assert length is not None
         start = self.tokenizer.convert_tokens_to_ids(plan.details.document_start or [])
-        streams = [TokenStream(rows, self.tokenizer, length, start) for rows in inputs.all]
-        self.stages = streams[: len(inputs.stages)]
-        self.held_out = None if inputs.evaluation is None else streams[-1]
+        stream_of = partial(TokenStream, tokenizer=self.tokenizer, length=length, start=start)
+        self.stages = [MixedStream([stream_of(part) for part in rows.parts]) for rows in inputs.stages]
+        self.held_out = None if inputs.evaluation is None else stream_of(inputs.evaluation)
         self.usages = [stream.usage for stream in self.stages]
-        self.usages += [Usage(stream.usage.read, set()) for stream in streams[len(self.stages) :]]
-        for stage, stream in zip(plan.stages, self.stages, strict=True):
-            if not len(stream):
-                raise InputError(
-                    f"The text of {stage.name} has {stream.tokens:,} tokens, and one window takes {length:,}.\n"
-                    "Add text, or lower training.max_length."
-                )
+        self.usages += [] if self.held_out is None else [Usage(self.held_out.usage.read, set())]
+        for stage, mixed in zip(plan.stages, self.stages, strict=True):
+            for name, stream in zip(stage.source_names, mixed.streams, strict=True):
+                if not len(stream):
+                    raise InputError(
+                        f"The text of {name} has {stream.tokens:,} tokens, and one window takes {length:,}.\n"
+                        "Add text, or lower training.max_length."
+                    )
+        self.orders = [
+            Order(rows, plan.order_seed, number, self.stages[number].sizes) for number, rows in enumerate(inputs.stages)
+        ]
         if self.held_out is not None and not self.held_out.tokens:
             raise InputError("The held-out rows are all blank. Add text to them, or hold out more.")
 

@@ -12,3 +12,16 @@ class Sequence(NamedTuple):
     def untrained(self) -> int:
         """How many leading tokens predict no target."""
         return (self.trained[0] if self.trained else len(self.ids)) - 1
+
+    def cut(self, room: float) -> "Sequence":
+        """It ends with the last target that fits, and has no tokens if none does. No stop token is added."""
+        if len(self.ids) <= room:
+            return self
+        trained = [index for index in self.trained if index < room]
+        return Sequence(self.ids[: trained[-1] + 1] if trained else [], trained)
+
+    @property
+    def last_prompt(self) -> int:
+        """How many tokens precede its last run of targets."""
+        targets = set(self.trained)
+        return max(index for index in targets if index - 1 not in targets)

@@ -1,6 +1,7 @@
 """A corpus as one long row of tokens, made once and read in windows."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.mixture import spans_of
 from sealrun.data.text import Passage, Piece, pieces
 from sealrun.errors import InputError
 from sealrun.plans.cache import cached
@@ -53,6 +55,30 @@ class TokenStream:
         stored = (self._file.read(n * self.length * width, ((n + 1) * self.length + 1) * width) for n in numbers)
         parts = (np.frombuffer(data, self._type).tolist() for data in stored)
         return [Sequence(ids, list(range(1, len(ids)))) for ids in parts]
+
+
+class MixedStream:
+    """The windows of a stage, numbered source after source. No window holds text of two sources."""
+
+    def __init__(self, streams: list[TokenStream]) -> None:
+        self.streams, self.length = streams, streams[0].length
+        self.sizes = [len(stream) for stream in streams]
+        self.tokens = sum(stream.tokens for stream in streams)
+        self.usage = Usage.of_all(stream.usage for stream in streams)
+        hashes = [stream.sha256 for stream in streams]
+        self.sha256 = hash_value(hashes) if hashes[1:] else hashes[0]
+        self._spans = spans_of(self.sizes)
+
+    def __len__(self) -> int:
+        return self._spans[-1].stop
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """A window's source, and its number there."""
+        source = bisect_right(self._spans, number, key=lambda span: span.stop)
+        return source, number - self._spans[source].start
+
+    def windows(self, numbers: Iterable[int]) -> list[Sequence]:
+        return [self.streams[source].windows([own])[0] for source, own in map(self.locate, numbers)]
 
 
 def _write(folder: Path, key: str, rows: Dataset[Passage], tokenizer: Any, start: list[int]) -> Json:

@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from copy import copy
 from fractions import Fraction
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.reading import Shape
-from sealrun.data.settings import Source
+from sealrun.data.settings import MixedSource, Source
 from sealrun.data.shapes import Chat
 from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
@@ -35,6 +36,14 @@ class Method(ABC):
 
     def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
         self.recipe, self.earlier = recipe, earlier
+        self.label = ""
+        """What goes before the names of the files that it opens."""
+
+    def for_source(self, source: MixedSource, label: str) -> Self:
+        """The spec that opens one source of a mixture."""
+        spec = copy(self)
+        spec.recipe, spec.label = self.recipe.model_copy(update={"data": source.over(self.recipe.data)}), label
+        return spec
 
     @property
     def rewards(self) -> list[Reward]:
@@ -97,6 +106,10 @@ class Method(ABC):
         if stage.epochs or not limits:
             limits.append(math.ceil(Fraction(str(stage.epochs or 1)) * len(rows)))
         return min(limits)
+
+    def epoch_lengths(self, rows: Dataset[Any], model: ModelPin) -> list[int] | None:
+        """How many presentations make one epoch of each source, if planning can tell."""
+        return [len(part) for part in rows.parts]
 
     def audio_hours(self, rows: Dataset[Any]) -> float | None:
         return None

@@ -51,7 +51,7 @@ class Sft(Method):
         return shared_prompts(rows, evaluation)
 
     def _rows(self, source: Source, settings: DataSettings, shape: Chat) -> Dataset[Row]:
-        rows = open_dataset(source, settings, shape)
+        rows = open_dataset(source, settings, shape, self.label)
         return rows.read_by_user() if any(map(UserFunction.parse, self.scorers)) else rows
 
 

@@ -44,10 +44,10 @@ class Pretrain(Method):
             )
 
     def open(self, source: Source) -> Dataset[Passage]:
-        return open_dataset(source, self.recipe.data, self.for_training(TEXT))
+        return open_dataset(source, self.recipe.data, self.for_training(TEXT), self.label)
 
     def open_evaluation(self, source: Source) -> Dataset[Passage]:
-        return open_dataset(source, self.recipe.data, TEXT.without_switches())
+        return open_dataset(source, self.recipe.data, TEXT.without_switches(), self.label)
 
     def presentations(self, stage: Stage, rows: Dataset[Passage], rows_per_update: int, model: ModelPin) -> int:
         """The least of the limits that are given, rounded down so that every model gets as many windows."""
@@ -56,7 +56,7 @@ class Pretrain(Method):
         if budget:
             limits.append(budget // length)
         if stage.epochs or not limits:
-            windows = _count_tokens(rows, model.tokenizer, self._document_start(model) or []) // length
+            windows = sum(self._windows(part, model) for part in rows.parts)
             limits.append(math.ceil(Fraction(str(stage.epochs or 1)) * windows))
         if min(limits) < self.models:
             raise InputError(
@@ -64,6 +64,13 @@ class Pretrain(Method):
                 "Raise training.max_tokens or the epochs, add text, or lower training.max_length."
             )
         return min(limits) // self.models * self.models
+
+    def epoch_lengths(self, rows: Dataset[Passage], model: ModelPin) -> list[int] | None:
+        with model.tokenizer.opened(TOKENIZER_FILES) as folder:
+            if not (folder / "tokenizer.json").exists():
+                return None
+        lengths = [self._windows(part, model) for part in rows.parts]
+        return lengths if all(lengths) else None  # the start refuses a source that fills no window
 
     def details(self, model: ModelPin) -> Details:
         return Details(tokens_per_row=self._window(model), document_start=self._document_start(model))
@@ -74,6 +81,9 @@ class Pretrain(Method):
     def shared_prompts(self, rows: Dataset[Passage], evaluation: Dataset[Passage]) -> tuple[int, list[str]]:
         pairs = [pair for pair in shared_keys(rows, evaluation) if evaluation[pair[0]].text.strip()]
         return len(pairs), [f"{evaluation[held].place} and {rows[trained].place}" for held, trained in pairs[:5]]
+
+    def _windows(self, rows: Dataset[Passage], model: ModelPin) -> int:
+        return _count_tokens(rows, model.tokenizer, self._document_start(model) or []) // self._window(model)
 
     def _settled(self, model: ModelPin) -> Details | None:
         """What an existing run of this model took from the model's files."""

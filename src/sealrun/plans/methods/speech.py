@@ -54,10 +54,10 @@ class Speech(Method):
         return Spoken(self.codec.code_format, list(self.settings.fields))
 
     def open(self, source: Source) -> Dataset[Utterance]:
-        return open_dataset(source, self.recipe.data, self.for_training(self._shape))
+        return open_dataset(source, self.recipe.data, self.for_training(self._shape), self.label)
 
     def open_evaluation(self, source: Source) -> Dataset[Utterance]:
-        return open_dataset(source, self.recipe.data, self._shape.without_switches())
+        return open_dataset(source, self.recipe.data, self._shape.without_switches(), self.label)
 
     def audio_hours(self, rows: Dataset[Utterance]) -> float:
         return math.fsum(row.clip.seconds for row in rows) / 3600

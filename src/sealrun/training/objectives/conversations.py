@@ -1,14 +1,17 @@
 """A plan's rows as conversations: their tokens, and the score of the held-out ones."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from transformers import TrainerState
 
 from sealrun.compute.network import Network
 from sealrun.data.dataset import Dataset
+from sealrun.data.mixture import Mixture, labelled
+from sealrun.data.order import Order
 from sealrun.data.rows import Row
-from sealrun.errors import InputError, SealrunError
+from sealrun.errors import InputError, SealrunError, counted
 from sealrun.evaluation.results import RowResult
 from sealrun.evaluation.scoring import score_rows
 from sealrun.models.fit import Fit, length_limits
@@ -28,7 +31,7 @@ from sealrun.training.source import ModelSource, run_context
 _OWN_METRICS = {
     *("step", "stage", "loss", "grad_norm", "learning_rate", "learning_rates", "loss_scale", "tokens", "kl", "reward"),
     *("completion_length", "unscored_share", "no_signal_share", "cut_off_share", "aux_loss"),
-    *("score", "unparseable", "rows", "rows_dropped"),
+    *("score", "unparseable", "rows", "rows_dropped", "rows_truncated"),
 }
 
 
@@ -42,13 +45,17 @@ class Conversations:
         self.scorer = planned_scorer(plan, name) if name else None
         self.limit, self.context = length_limits(plan, run_context(setting))
         self.stages = [self._tokenize(rows, reserve) for rows in inputs.stages]
+        self.orders = [
+            Order(rows, plan.order_seed, number, dropped=self.stages[number].overlong.tolist())
+            for number, rows in enumerate(inputs.stages)
+        ]
         usages = [tokens.usage for tokens in self.stages]
         usages.append(Usage(set(), {self.renderer.stop_ids[0]}))  # rows that are only prompts must be ended too
         self.kept: list[int] = []
         """The held-out rows that were not dropped."""
         if (rows := inputs.evaluation) is not None:
             self.has_targets = not reserve and (self.scorer is None or all(row.trained for row in rows))
-            self.held_out = self._tokenize(rows, 0 if self.has_targets else reserve or 1)
+            self.held_out = self._tokenize(rows, 0 if self.has_targets else reserve or 1, scored=bool(self.scorer))
             self.kept = sorted(set(range(len(rows))) - set(map(int, self.held_out.overlong)))
             if self.scorer:
                 self.require_readable((rows[row] for row in self.kept), self.scorer)
@@ -57,8 +64,9 @@ class Conversations:
         for note in self.renderer.notes:
             setting.note("rendering", note)
         self.dropped = sum(tokens.dropped for tokens in self.stages)
-        if self.dropped:
-            setting.note("overlong", f"Rows dropped as longer than {self.limit:,} tokens: {self.dropped:,}.")
+        self._note_overlong("Rows", inputs.stages, self.stages)
+        if inputs.evaluation is not None:
+            self._note_overlong("Held-out rows", [inputs.evaluation], [self.held_out])
         self.demand = Demand.of_rows(plan, self.stages, self.limit, reserve)
 
     def require_readable(self, rows: Iterable[Row], scorer: Scorer) -> None:
@@ -94,20 +102,39 @@ class Conversations:
         return {"eval_score": math.fsum(scores) / len(scores), "eval_unparseable": unparseable} | logged
 
     def held_out_counts(self) -> dict[str, float]:
-        return {"eval_rows": len(self.kept), "eval_rows_dropped": self.held_out.dropped}
+        cut = {"eval_rows_truncated": len(self.held_out.cuts)} if self.held_out.cuts else {}
+        return {"eval_rows": len(self.kept), "eval_rows_dropped": self.held_out.dropped, **cut}
 
     def summary(self, network: Network) -> Json:
-        return {"dropped_rows": self.dropped, "path": "plain" if network.path == "plain" else "tree"}
+        cuts = [lost for tokens in self.stages for lost in tokens.cuts.values()]
+        counts = {"dropped_rows": self.dropped, "truncated_rows": len(cuts), "truncated_tokens": sum(cuts)}
+        return counts | {"path": "plain" if network.path == "plain" else "tree"}
 
-    def _tokenize(self, rows: Dataset[Row], reserve: int) -> TokenizedRows:
+    def _note_overlong(self, what: str, datasets: list[Dataset[Row]], stages: list[TokenizedRows]) -> None:
+        def count(found: list[list[int]]) -> str:
+            by_source: Counter[str] = Counter()
+            for rows, numbers in zip(datasets, found, strict=True):
+                if isinstance(rows, Mixture):
+                    for (name, _), span in zip(labelled(rows.sources), rows.spans, strict=True):
+                        by_source[name] += sum(number in span for number in numbers)
+            sources = ", ".join(f"{own:,} of {name}" for name, own in by_source.items() if own)
+            return f"{sum(map(len, found)):,}" + (f" ({sources})" if sources else "")
+
+        if any(dropped := [tokens.overlong.tolist() for tokens in stages]):
+            self.setting.note("overlong", f"{what} dropped as longer than {self.limit:,} tokens: {count(dropped)}.")
+        if any(cut := [list(tokens.cuts) for tokens in stages]):
+            lost = counted(sum(sum(tokens.cuts.values()) for tokens in stages), "token")
+            self.setting.note("truncated", f"{what} cut to {self.limit:,} tokens: {count(cut)}, which lose {lost}.")
+
+    def _tokenize(self, rows: Dataset[Row], reserve: int, *, scored: bool = False) -> TokenizedRows:
         limit = Limit(self.setting.plan.recipe.data.overlong, self.limit, self.context, reserve)
         try:
-            return tokenized(rows, self.renderer, limit)
+            return tokenized(rows, self.renderer, limit, scored=scored)
         except InputError:
             if self.setting.earlier is None:
                 raise
         self.renderer.screens = False  # a run goes on with the rows that it began with
-        return tokenized(rows, self.renderer, limit)
+        return tokenized(rows, self.renderer, limit, scored=scored)
 
 
 def users_metrics(logged: Iterable[dict[str, float]]) -> dict[str, float]:

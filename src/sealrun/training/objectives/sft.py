@@ -16,7 +16,7 @@ class Sft(Objective):
         super().__init__(setting)
         self.rows = rows = Conversations(setting)
         self.model = LanguageModel(setting, rows.source, rows.demand, generates=bool(rows.scorer))
-        self.module = self.model.network
+        self.module, self.orders = self.model.network, rows.orders
 
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
         self._step = step  # an evaluation follows the update that was last prepared
