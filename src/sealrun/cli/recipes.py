@@ -142,6 +142,14 @@ def _describe_plan(plan: Json) -> Iterator[str]:
         columns = [column for column in columns if any(stage[column] is not None for stage in plan["stages"])]
         rows = [[_cell(stage[column]) for column in columns] for stage in plan["stages"]]
         yield from ["", *table([column.replace("_", " ") for column in columns], rows)]
+    for stage in filter(lambda stage: stage["sources"], plan["stages"]):
+        rows = [
+            [source["name"], f"{source['share']:.1%}" if source["share"] is not None else ""]
+            + [_cell(source[column]) for column in ("rows", "presentations", "epochs")]
+            for source in stage["sources"]
+        ]
+        title = f"source of {stage['name']}" if recipe["stages"] else "source"
+        yield from ["", *table([title, "share", "rows", "presentations", "epochs"], rows)]
     yield from (f"note: {note}" for note in plan["notes"])
 
 

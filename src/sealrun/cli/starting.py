@@ -133,6 +133,8 @@ def _describe_overlong(result: Json) -> Iterator[str]:
         yield f"Every row fits in {limit}."
         return
     fate = "`train` refuses them." if overlong["remedy"] else "They are dropped."
+    if (cut := overlong["truncated_rows"]) and not overlong["remedy"]:
+        fate = f"Cut: {cut:,}, which lose {overlong['truncated_tokens']:,} tokens. Dropped: {overlong['rows'] - cut:,}."
     yield f"Rows that do not fit in {limit}: {overlong['rows']:,}. {fate}"
     for row in overlong["first"]:
         yield f"  {row['place']}: {'at least ' if 'at_least' in row else ''}{row['tokens']:,}"

@@ -3,7 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from typing import cast
 
+from sealrun.data.settings import Source
 from sealrun.errors import InputError
 from sealrun.learner import pool
 from sealrun.learner.curation import Arrival, Curator
@@ -87,8 +89,7 @@ def take_in_recipe(store: Store, snapshot: Snapshot) -> Intake | None:
     with store.reading() as db:
         if pool.last_batch(db):
             return None
-    source = snapshot.recipe.dataset
-    assert source is not None
+    source = cast(Source, snapshot.recipe.dataset)  # a snapshot has no ladder and no mixture
     arrivals = Curator(snapshot).read(source)
     name = source if isinstance(source, str) else ", ".join(source) if isinstance(source, list) else source.hub
     if arrivals:

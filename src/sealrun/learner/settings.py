@@ -273,6 +273,8 @@ def take_snapshot(settings: Settings) -> Snapshot:
     if not spec_of(recipe).conversations or recipe.stages or recipe.model.name is None:
         methods = methods_where(lambda spec: spec.conversations)
         raise InputError(f"{path}: a learner needs method {methods}, a model.name, and one dataset. Change it.")
+    if recipe.mixed_sources:
+        raise InputError(f"{path}: a learner keeps its rows in one pool, and takes no mixture. List only the files.")
     for values in settings.grid:
         try:
             validate(Recipe, override(document, values), path)

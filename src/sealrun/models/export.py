@@ -9,8 +9,6 @@ from typing import Any
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from sealrun.data.tools import load_tools
-from sealrun.errors import InputError
 from sealrun.models.adapter_files import CONFIG_FILE, WEIGHTS_FILE, opened_adapter
 from sealrun.models.adapters import can_save_adapter, save_adapter
 from sealrun.models.card import loading_code, model_card
@@ -25,7 +23,8 @@ from sealrun.plans.methods.table import spec_of
 from sealrun.plans.origin import FORMAT, ORIGIN_FILE, Origin, Prompts
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan
-from sealrun.storage import hash_file, read_json, write_json, write_text
+from sealrun.plans.source_prompts import source_prompts
+from sealrun.storage import read_json, write_json, write_text
 from sealrun.tokens.rendering import Renderer, load_tokenizer
 
 
@@ -115,13 +114,10 @@ def _prompts(plan: Plan, tokenizer: Any) -> Prompts:
         if base.origin:
             return base.origin.prompts
         plain_text = not (base.weights and tokenizer.chat_template)
-    planned = plan.stages[0].files.get(data.tools or "")
-    if data.tools and planned and (not Path(data.tools).is_file() or hash_file(Path(data.tools)) != planned):
-        raise InputError(f"{data.tools} changed after planning. Put it back, and run the same command again.")
+    main, *others = sources = source_prompts(plan)
     return Prompts(
-        tools=load_tools(Path(data.tools)) if data.tools else None,
-        system=data.system,
-        columns=data.columns,
+        **main.model_dump(exclude={"name"}),
+        sources=sources if others else [],
         template_kwargs=plan.recipe.chat_template_kwargs.model_dump(exclude_none=True),
         plain_text=plain_text,
     )

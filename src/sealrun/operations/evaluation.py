@@ -69,7 +69,7 @@ def evaluate(
         return _written(evaluate_speech(names, pins, request, overrides, progress), out)
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
     judge = load_scorer(request.scorer) if request.scorer else None
-    settings = with_trained_columns(prompting(pins, overrides).data, request.data, pins)
+    settings = with_trained_columns(prompting(pins, overrides, request.data).data, request.data, pins)
     rows = open_dataset(request.data, settings, PROMPTS if judge else TARGETS)
     require_mapped([rows])
     rows = rows.read_by_user() if judge and judge.sha256 else rows
@@ -77,7 +77,7 @@ def evaluate(
         judge.require_scorable(rows)
     rows = subset(rows, max_rows, 0) if max_rows else rows
     # Both models see the same rows, and each sees them through its own template.
-    layouts = [prompting([pin, *pins], overrides) for pin in pins]
+    layouts = [prompting([pin, *pins], overrides, request.data) for pin in pins]
     (results, *other), notes = _measure(pins, layouts, rows, judge, max_new_tokens, progress=progress)
     report = {
         "model": names[0].name,

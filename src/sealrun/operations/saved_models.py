@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from sealrun.data.settings import DataSettings, Source
+from sealrun.data.settings import DataSettings
 from sealrun.data.suggest import has_columns
 from sealrun.errors import InputError, SealrunError
+from sealrun.operations.mixed_prompts import for_rows, notes_on_choice
 from sealrun.operations.planning import require_whole
 from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, override, validate
@@ -61,18 +62,21 @@ def trained_prompts(pins: list[ModelPin]) -> Prompts | None:
     return next((pin.origin.prompts for pin in pins if pin.origin), None)
 
 
-def with_trained_columns(settings: DataSettings, source: Source, pins: list[ModelPin]) -> DataSettings:
+def with_trained_columns(settings: DataSettings, source: str, pins: list[ModelPin]) -> DataSettings:
     """The training file's column names apply, unless the user gives others or this file has other ones."""
-    columns = trained.columns if (trained := trained_prompts(pins)) else {}
+    columns = trained.columns if (trained := for_rows(trained_prompts(pins), source)) else {}
     if columns and not settings.columns and has_columns(source, settings.encoding, columns.values()):
         return settings.model_copy(update={"columns": columns})
     return settings
 
 
-def prompting(pins: list[ModelPin], overrides: Overrides | None) -> Prompting:
-    """How the first of `pins` that Sealrun trained was prompted, with the user's changes."""
+def prompting(pins: list[ModelPin], overrides: Overrides | None, rows: str | None = None) -> Prompting:
+    """How the first of `pins` that Sealrun trained was prompted, with the user's changes.
+
+    After a mixture, that is as the source which the file `rows` is most like.
+    """
     document: Json = {"data": {"duplicates": "keep"}}
-    if trained := trained_prompts(pins):
+    if trained := for_rows(trained_prompts(pins), rows):
         tools = str(_tools_file(trained.tools)) if trained.tools else None
         document["data"] |= {"system": trained.system, "plain_text": trained.plain_text, "tools": tools}
         document["chat_template_kwargs"] = trained.template_kwargs
@@ -92,6 +96,7 @@ def open_candidate(pin: ModelPin, settings: Prompting, *, uses_tools: bool, use_
     template_kwargs = settings.chat_template_kwargs.model_dump(exclude_none=True)
     plain_text = settings.data.plain_text
     renderer = load_renderer(pin, template_kwargs=template_kwargs, plain_text=plain_text, uses_tools=uses_tools)
+    renderer.row_notes += notes_on_choice(trained_prompts([pin]), settings.data, _tools_file)
     return Candidate(pin, renderer, use_cpu=use_cpu)
 
 

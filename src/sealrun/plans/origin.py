@@ -14,6 +14,13 @@ class Ancestor(Section):
     weights_sha256: str
 
 
+class SourcePrompts(Section):
+    name: str
+    tools: list[Json] | None
+    system: str | None
+    columns: dict[str, str]
+
+
 class Prompts(Section):
     """What `eval` and `generate` default to, so that the model is prompted as it was trained."""
 
@@ -22,6 +29,8 @@ class Prompts(Section):
     columns: dict[str, str]
     template_kwargs: Json
     plain_text: bool
+    sources: list[SourcePrompts] = []
+    """If a mixture's sources differ in the first three. Those above are then the first source's."""
 
 
 class Origin(Section):

@@ -34,6 +34,8 @@ def facts(plan: Plan) -> Json:
             for stage, planned in zip(recipe.stages, plan.stages, strict=True)
         ]
     found = {key.removesuffix("_sha256"): value for key, value in flatten(kept).items() if value != {}}
+    for key, stage in zip(recipe.datasets, definition["stages"], strict=False):  # a mixture's weights and policies
+        found |= {name: value for name, value in flatten(stage.get("dataset", {}), key).items() if value != {}}
     found |= {f"environment.{name}": version for name, version in plan.environment.items()}
     return found | {"data_sha256": data_hash(plan), "environment_sha256": hash_value(plan.environment)}
 

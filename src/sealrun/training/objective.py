@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from sealrun.data.order import Order
 from sealrun.plans.inputs import Inputs
 from sealrun.plans.plan import Plan
 from sealrun.runs.interfaces import Choices, Notify
@@ -41,6 +42,8 @@ class Objective(ABC):
         self.setting, self.plan, self.inputs, self.workers = setting, setting.plan, setting.inputs, setting.workers
         self.totals: dict[str, int] = {}
         """Counts over the updates so far, which each checkpoint keeps, and result.json shows."""
+        self.orders = [Order(rows, self.plan.order_seed, number) for number, rows in enumerate(self.inputs.stages)]
+        """Each stage's. An objective that drops rows, or shows something else than rows, sets its own."""
 
     @abstractmethod
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
@@ -53,10 +56,6 @@ class Objective(ABC):
     @abstractmethod
     def export(self, folder: Path, weights_sha256: str) -> None:
         """Rank 0 writes the model."""
-
-    def epoch_length(self, stage: int) -> int:
-        """How many rows a stage draws from."""
-        return self.plan.stages[stage].rows
 
     def summary(self) -> Json:
         """What it adds to result.json."""

@@ -10,7 +10,7 @@ import torch
 
 from sealrun.errors import SealrunError, is_out_of_memory
 from sealrun.plans.environment import installed_version
-from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.inputs import locate, planned_inputs
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.runs.interfaces import Choices, NotBegun, Notify, Timing, Update
@@ -62,7 +62,7 @@ class Training:
 
     def backward(self, step: int) -> Outcome:
         stage, places = locate(self.plan, step)
-        rows = [row_at(place, self.objective.epoch_length(stage), self.plan.order_seed, stage) for place in places]
+        rows = self.objective.orders[stage].update(places)
         self.objective.module.train()
         self._began = time.monotonic()
         try:

@@ -62,6 +62,7 @@ class Grpo(Objective):
             rows.require_readable((held_out[n] for n in rows.kept), self.rewards)
         self.model = LanguageModel(setting, rows.source, rows.demand, generates=True, reference=self.training.beta > 0)
         self.module = self.network = self.model.network
+        self.orders = rows.orders
         self.totals = {"updates_with_signal": 0}
         self.sampler: Sampler = self._sample
         self._ended: list[bool] | None = []

@@ -24,10 +24,7 @@ class Pretrain(Objective):
             setting.note("corpus", note)
         source = ModelSource(setting, Fit(self.plan, corpus.tokenizer, corpus.stop_ids, corpus.usages))
         self.model = LanguageModel(setting, source, Demand.of_windows(self.plan, corpus.stages[0].length))
-        self.module = self.model.network
-
-    def epoch_length(self, stage: int) -> int:
-        return len(self.corpus.stages[stage])
+        self.module, self.orders = self.model.network, corpus.orders
 
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
         stream = self.corpus.stages[stage]

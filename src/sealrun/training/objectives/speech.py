@@ -10,6 +10,7 @@ from sealrun.compute.layers import take_over
 from sealrun.compute.linear import tune_linears
 from sealrun.compute.network import SAFE_TOKENS
 from sealrun.data.dataset import Dataset
+from sealrun.data.order import Order
 from sealrun.data.problems import check_rows
 from sealrun.data.speech import Clip, Utterance
 from sealrun.models.fit import Fit, length_limits
@@ -18,7 +19,6 @@ from sealrun.models.speech.prompts import Example, Prompter
 from sealrun.models.speech.saving import fresh_talker, save_speech_model, saved_talker
 from sealrun.models.speech.voice import Voice, speech_loss
 from sealrun.plans.codecs import planned_codec, saved_speech
-from sealrun.plans.inputs import row_at
 from sealrun.plans.speech import SpeechSettings
 from sealrun.runs.interfaces import Choices
 from sealrun.storage import Json
@@ -45,6 +45,9 @@ class Speech(Objective):
         """The tokens of the prompts that this worker has measured."""
         self.dropped = [self._overlong(rows, limit) for rows in self.inputs.all]
         """For each stage, and then for the held-out rows."""
+        self.orders = [
+            Order(rows, self.plan.order_seed, n, dropped=self.dropped[n]) for n, rows in enumerate(self.inputs.stages)
+        ]
         if count := self.summary()["dropped_rows"]:
             setting.note("overlong", f"Rows dropped as longer than {limit.max_length:,} positions: {count:,}.")
         usages = self.workers.gather(Usage(self._read.intersection(tokenizer.added_tokens_decoder), set()))
@@ -118,7 +121,7 @@ class Speech(Objective):
             return [(number, length) for number in share if (length := positions(rows[number])) > limit.room]
 
         lengths = dict(each(self.workers, range(len(rows)), too_long))
-        return limit.dropped(lengths, lambda number: rows[number].place, len(rows))
+        return limit.dropped_of(rows, lengths)
 
     def _encode_ahead(self) -> None:
         """The workers share out the recordings that the plan will show, so that no update has to wait for one."""
@@ -138,4 +141,4 @@ class Speech(Objective):
     def _shown(self, stage: int, rows: int) -> Sequence[int]:
         if stage == len(self.plan.stages) or (shown := self.plan.stages[stage].presentations) >= rows:
             return range(rows)
-        return [row_at(place, rows, self.plan.order_seed, stage) for place in range(shown)]
+        return sorted(set(self.orders[stage].update(range(shown))))
