@@ -137,7 +137,7 @@ class ThirdOfEight(Workers):
     def gather(self, value):
         return [value] * self.size
 
-    def sum_(self, numbers, sent_as=None):
+    def sum_(self, numbers):
         self.traffic.append("all")
 
     def exchange(self, sent, received):

@@ -19,7 +19,7 @@ from sealrun.compute.kernels.blocks import Blocks
 from sealrun.compute.layers import body_name
 from sealrun.compute.layout import FILLER, TreeLayout, Trunk
 from sealrun.compute.mixers import Rows
-from sealrun.compute.passes import Cutter, Fork, Group, Pass
+from sealrun.compute.passes import Cutter, Fork, Group, Pass, Passes
 from sealrun.compute.routers import Balance, imbalance
 from sealrun.models.transfer import send
 from sealrun.tokens.sequences import Sequence
@@ -89,7 +89,7 @@ class Network(nn.Module):
 
     def passes(
         self, groups: list[Group], temperature: float = 1.0, trunk: Trunk | None = None, *, balances: bool = False
-    ) -> Iterator[tuple[list[Group], Tensor]]:
+    ) -> Passes:
         """The groups of each pass, and the log-probabilities of their targets in a row.
 
         A pass must have had its backward before the next one is asked for. With sharded weights, some have no groups.
@@ -97,23 +97,30 @@ class Network(nn.Module):
         With `balances`, one more number follows the log-probabilities: the sum of the rows' load-balancing losses.
         """
 
-        def walk(branches: list[Pass | Fork], trunk: Trunk | None) -> Iterator[tuple[list[Group], Tensor]]:
+        def walk(
+            branches: list[Pass | Fork], trunk: Trunk | None, ends_all: bool = True
+        ) -> Iterator[tuple[list[Group], Tensor] | None]:
             for branch in branches:
+                is_last = ends_all and not trunk and branch is branches[-1]
                 if isinstance(branch, Fork):
-                    yield from walk(branch.branches, self.extend(trunk, [branch.ids]))
+                    yield from walk(branch.branches, self.extend(trunk, [branch.ids]), is_last)
                 else:
+                    if is_last:
+                        yield None
                     held = [groups[index] for index in branch]
                     rows = [row for group in held for row in group.sequences] or [IDLE]
                     yield held, self(rows, temperature, trunk, balances)
             if trunk:
+                if ends_all:
+                    yield None
                 trunk.backward()
 
         cutter = Cutter(groups, self.max_tokens, self.max_examples, trunk, shares=self.path != "plain")
         if not (trunk or self.lockstep or self.path == "plain"):
-            return walk(cutter.forks(), None)
+            return Passes(walk(cutter.forks(), None))
         passes = cutter.passes()
         idle = self.lockstep(len(passes)) - len(passes) if self.lockstep else 0
-        return walk([*passes, *([] for _ in range(idle))], trunk)
+        return Passes(walk([*passes, *([] for _ in range(idle))], trunk))
 
     @torch.no_grad()
     def score(self, sequences: list[Sequence], temperature: float = 1.0) -> list[Tensor]:

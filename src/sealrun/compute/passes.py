@@ -1,8 +1,11 @@
 """Cuts the groups of an update into passes that fit in memory."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from sealrun.compute.layout import Trunk
 from sealrun.compute.tree import Tree, common_length
@@ -30,6 +33,20 @@ class Fork:
 
     ids: list[int]
     branches: "list[Pass | Fork]"
+
+
+class Passes(Iterator[tuple[list[Any], Tensor]]):
+    """Gives the groups and the outputs of each pass. Among `steps`, None says that the next backward is the last."""
+
+    def __init__(self, steps: Iterator[tuple[list[Any], Tensor] | None]) -> None:
+        self._steps = steps
+        self.before_last: Callable[[], None] | None = None
+
+    def __next__(self) -> tuple[list[Any], Tensor]:
+        while (step := next(self._steps)) is None:
+            if self.before_last:
+                self.before_last()
+        return step
 
 
 class Cutter:

@@ -25,7 +25,7 @@ class GrpoOnTrl(OnTrl):
         while not entries or len(entries) % workers.size:  # TRL needs whole groups, and equal shares
             entries += [_IDLE] * self.training.num_generations
         longest = sum(max(len(entry[key]) for entry in entries) for key in ("prompt_ids", "completion_ids"))
-        own = {key: [entry[key] for entry in workers.share(entries)] for key in _IDLE}
+        own = {key: [entry[key] for entry in workers.own_part(entries)] for key in _IDLE}
         batches = self.trainer.prepare(own, self.network.rows_per_pass(longest))
         counted = max(1, sum(self.counts(rollout) for _, rollout in work.items))
         for batch in batches:

@@ -15,7 +15,7 @@ class SftOnTrl(OnTrl):
         self.trainer = PlannedSft(objective.model)
 
     def own_terms(self, work: Work) -> dict[str, float]:
-        sequences = [row for group in work.groups(self.workers.share(work.items)) for row in group.sequences]
+        sequences = [row for group in work.groups(self.workers.own_part(work.items)) for row in group.sequences]
         batches, waiting = [], sorted(sequences, key=lambda sequence: -len(sequence.ids))
         while waiting:
             size = self.network.rows_per_pass(len(waiting[0].ids))

@@ -25,8 +25,10 @@ from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import Recipe
 from sealrun.storage import Json
 from sealrun.tokens.cache import TokenizedRows
+from sealrun.training.exchange import exchange_bytes
 from sealrun.training.moments import in_eight_bits
 from sealrun.training.objective import Setting
+from sealrun.training.shares import exemption
 
 _PROCESS = {"cpu": 650e6, "cuda": 700e6}
 """Python and the libraries, or CUDA's context and workspaces."""
@@ -125,8 +127,9 @@ def _count(weights: Iterable[Tensor]) -> int:
 class Estimate:
     """Of one of so many workers on such a device."""
 
-    def __init__(self, plan: Plan, demand: Demand, device: torch.device, workers: int) -> None:
+    def __init__(self, plan: Plan, demand: Demand, device: torch.device, workers: int, shares: int = 0) -> None:
         self.plan, self.demand, self.device, self.workers = plan, demand, device, workers
+        self.shares = shares or max(plan.recipe.runtime.shares or 1, workers)
         self._sizes, self._in_four_bits = _Sizes(plan, plan.recipe), in_four_bits(plan.model)
         self.pass_tokens = self._pass_tokens(plan.recipe)
         self.footprint = self._footprint(plan.recipe, self._sizes, workers)
@@ -171,17 +174,19 @@ class Estimate:
         moments = 2 * trained - (6 * sizes.in_bytes / slices if training.optim == "adamw_8bit" else 0)
         initial = trained if self.device.type == "cpu" else 0  # the host keeps it, to report how far they moved
         state = models * (trained + moments) + (models * trained if recipe.decentralized else 0) + initial
+        shares = workers if exemption(recipe) else self.shares
+        state += 0 if exemption(recipe) else exchange_bytes(sizes.trained, shares, workers)
 
-        one_pass = self._pass(recipe, sizes, workers, number, in_four_bits=bool(quantized))
+        one_pass = self._pass(recipe, sizes, shares, number, in_four_bits=bool(quantized))
         if slices > 1:  # the layer that runs, the next, and all outside the layers are whole, with their gradients
             in_layers = [layer.weights for layer in sizes.layers]
             whole = 2 * max(in_layers) + sizes.frozen + sizes.trained - sum(in_layers)
             one_pass += whole * (number if recipe.lora else 8)
         return Footprint(*map(int, (frozen + trained + reference, state, one_pass, _PROCESS[self.device.type])))
 
-    def _pass(self, recipe: Recipe, sizes: _Sizes, workers: int, number: int, *, in_four_bits: bool) -> float:
+    def _pass(self, recipe: Recipe, sizes: _Sizes, shares: int, number: int, *, in_four_bits: bool) -> float:
         lora, size = recipe.lora, self._pass_tokens(recipe)
-        tokens = max(min(size, math.ceil(self.demand.tokens / workers)), self.demand.longest)
+        tokens = max(min(size, math.ceil(self.demand.tokens / shares)), self.demand.longest)
         per_input = 2 * number if lora and (lora.dropout or lora.use_dora) else 0  # a mask, and a copy
         kept = [
             tokens * (_KEPT_BYTES[number] * layer.widths + per_input * layer.inputs)
@@ -211,8 +216,8 @@ def inspect_memory(plan: Plan, demand: Demand) -> Json:
 def require_room(setting: Setting, demand: Demand) -> None:
     """Refuses a run whose weights and their state alone cannot fit, and says if the rest may not."""
     workers = setting.workers
-    estimate, room = Estimate(setting.plan, demand, workers.device, workers.size), device_room(workers.device)
-    rooms = workers.gather(room)
+    estimate = Estimate(setting.plan, demand, workers.device, workers.size, workers.shares)
+    rooms = workers.gather(device_room(workers.device))
     pools = [each.pool for each in rooms]
     room = min((each.shared(pools.count(each.pool)) for each in rooms), key=lambda each: each.free)
     if estimate.total <= room.free:

@@ -43,7 +43,7 @@ class Decentralized(Executor):
 
     def own_terms(self, work: Work) -> Mapping[str, Tensor]:
         shares = [work.items[worker :: self.models] for worker in range(self.models)]
-        return self.pack.backward(work, self.workers.share(shares), self.models * self.scale)
+        return self.pack.backward(work, self.workers.own_part(shares), self.models * self.scale)
 
 
 class Gossip(SynchronousAdamW):

@@ -23,12 +23,14 @@ from sealrun.models.export import save_model
 from sealrun.models.loading import HOST, in_four_bits
 from sealrun.runs.interfaces import Choices
 from sealrun.tokens.sequences import Sequence
+from sealrun.training.exchange import exchange_bytes
 from sealrun.training.executor import Outcome, Sums, Work
 from sealrun.training.footprint import Demand, require_room
 from sealrun.training.machine import hardware
 from sealrun.training.objective import Setting
 from sealrun.training.scaling import compute_dtype
 from sealrun.training.shards import local
+from sealrun.training.shares import exemption
 from sealrun.training.source import ModelSource
 
 if TYPE_CHECKING:
@@ -141,9 +143,10 @@ class LanguageModel:
     def _spare_memory(self) -> int:
         """Less what the update rule will take: for each trained weight a gradient, two moments and a rounded copy."""
         trained = sum(local(weight).nbytes for weight in self.network.parameters() if weight.requires_grad)
-        decentralized = self.setting.plan.recipe.decentralized
-        copies = 5 * decentralized.models_per_rank(self.setting.workers.size) if decentralized else 4
-        return free_memory(self.setting.workers.device) - copies * trained
+        recipe, workers = self.setting.plan.recipe, self.setting.workers
+        copies = 5 * recipe.decentralized.models_per_rank(workers.size) if recipe.decentralized else 4
+        exchanged = 0 if exemption(recipe) else exchange_bytes(trained // 4, workers.shares, workers.size)
+        return free_memory(workers.device) - copies * trained - exchanged
 
 
 def _sharding(setting: Setting) -> "Sharding | None":

@@ -21,7 +21,7 @@ _TOO_NARROW = "float16 ends at 65,504, which some models' activations pass. Thos
 
 
 class SynchronousAdamW:
-    """All workers take the same AdamW step, along the sum of their gradients."""
+    """All workers take the same AdamW step, along the gradient that the executor has summed."""
 
     stacked = False
     """Whether each weight has a leading axis of decentralized workers."""
@@ -31,7 +31,6 @@ class SynchronousAdamW:
     ) -> None:
         """`in_bytes` names the weights whose moments have 8 bits."""
         self.training, self.workers = recipe.training, workers
-        self.sent_as = getattr(torch, recipe.runtime.gradient_dtype)
         self.parameters = {name: value for name, value in parameters.items() if value.requires_grad}
         self.groups = parameter_groups(self.parameters, recipe.training)
         wide = {name: value for name, value in self.parameters.items() if name not in in_bytes}
@@ -40,14 +39,15 @@ class SynchronousAdamW:
         self.byte_moments = ByteMoments(narrow, recipe.training, stacked=self.stacked)
         self.sharded = any(map(is_sharded, self.parameters.values()))
         sizes = [0 if self.sharded else value.numel() for value in self.parameters.values()]
-        self._flat = torch.zeros(sum(sizes), device=workers.device)
-        for value, part in zip(self.parameters.values(), self._flat.split(sizes), strict=True):
+        self.flat = torch.zeros(sum(sizes) + -sum(sizes) % workers.size, device=workers.device)
+        """The gradients in a row, padded so that it can be cut into one slice for each worker."""
+        for value, part in zip(self.parameters.values(), self.flat[: sum(sizes)].split(sizes), strict=True):
             # A weight that no row reaches still has a gradient, of zero, so all workers treat it alike.
             value.grad = torch.zeros_like(value) if self.sharded else part.view_as(value)
 
     def apply(self, step: int, factor: float) -> Json:
         """Updates the weights at `factor` of the peak rates, clears the gradients, and returns what to log."""
-        norm = self._combine_gradients()
+        norm = self._whole_norm()
         if not math.isfinite(norm):
             raise diverged(step, "gradient")
         self.clip(self.gradients(), norm)
@@ -93,12 +93,9 @@ class SynchronousAdamW:
     def _state(self) -> dict[str, Tensor]:
         return self._weights() | self.moments.state() | self.byte_moments.state()
 
-    def _combine_gradients(self) -> float:
-        """Sums them over the workers, and returns their norm."""
+    def _whole_norm(self) -> float:
         if self.sharded:
             torch._foreach_mul_(self.gradients(), self.workers.size)  # FSDP has taken their mean
-        else:
-            self.workers.sum_(self._flat, self.sent_as)
         squares = squared_norm(self.gradients())
         return math.sqrt(sum(self.workers.gather(squares)) if self.sharded else squares)
 

@@ -22,6 +22,7 @@ from sealrun.training.objective import Objective, Setting
 from sealrun.training.rules import diverged
 from sealrun.training.scaling import LossScale
 from sealrun.training.schedule import is_evaluated, is_logged, rate_factor
+from sealrun.training.shares import exemption, settle_shares
 from sealrun.training.weights import InitialWeights
 from sealrun.training.workers import Workers
 
@@ -35,6 +36,7 @@ class Training:
     def __init__(self, plan: Plan, workers: Workers, choices: Choices | None, notify: Notify) -> None:
         self.plan, self.workers = plan, workers
         keep_freed_memory()
+        cut = settle_shares(plan.recipe, workers, choices, notify)
         setting = Setting(plan, planned_inputs(plan), workers, choices, notify)
         for message in setting.inputs.read_anew:
             notify("rows_read_anew", message)
@@ -44,8 +46,10 @@ class Training:
         with self.rule.final_weights() as weights:
             self.initial = InitialWeights(weights, workers)
         self.evaluation: dict[str, float] = {}
-        self.step, self.choices = 0, setting.choices
+        self.step, self.choices = 0, setting.choices.model_copy(update=cut)
         self.execution = machine(workers.device, self.choices) | plan.recipe.runtime.model_dump(include=_EXECUTION_KEYS)
+        if not exemption(plan.recipe):
+            self.execution["shares"] = workers.shares
         if plan.recipe.training.optim == "adamw_8bit":
             self.execution["bitsandbytes"] = installed_version("bitsandbytes")
         if "training.gradient_checkpointing" in plan.first_values:
@@ -72,7 +76,7 @@ class Training:
             if is_out_of_memory(error):
                 raise NotBegun(str(error)) from error
             raise
-        self._passed = time.monotonic()
+        self._passed = time.monotonic() - (self.executor.exchange.seconds if self.executor.exchange else 0)
         if not math.isfinite(outcome.loss):
             raise diverged(step, "loss", fp16=self.plan.recipe.training.fp16)
         return outcome

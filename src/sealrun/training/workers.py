@@ -25,11 +25,14 @@ _PATIENCE = timedelta(hours=2)
 """How long workers wait for one that is tokenising, uploading or exporting. The pulse shows one that has gone."""
 _MEETING_PATIENCE = timedelta(minutes=15)
 _NUMBERS_PER_MESSAGE = 2**24
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)  # PyTorch renamed it
 
 
 class Workers:
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1, pulse: Pulse | None = None) -> None:
         self.device, self.rank, self.size, self._pulse = device, rank, size, pulse or Pulse()
+        self.shares = size
+        """How many parts work is cut into. They are dealt out to the workers in turn."""
         self.in_lockstep = False
         """Whether they wait for each other inside a pass. One that runs out of memory there can only leave."""
         # Python objects travel by gloo in a group of their own, so that none can be mistaken for a gradient.
@@ -60,18 +63,48 @@ class Workers:
             raise failure
         return [result for result, _ in outcomes]
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This worker's part, which may be empty. Neighbours stay together."""
-        start, stop = (math.ceil(len(items) * rank / self.size) for rank in (self.rank, self.rank + 1))
-        return items[start:stop]
+    @property
+    def own_shares(self) -> range:
+        return range(self.rank, self.shares, self.size)
 
-    def sum_(self, numbers: Tensor, sent_as: torch.dtype | None = None) -> None:
-        """Replaces a flat tensor with its sum over all workers."""
+    def by_share(self, work: Callable[[], list[T]], *, shares_errors: bool = True) -> list[T]:
+        """`work` gives a result for each of this worker's shares. This gives those of all shares, in their order."""
+        results = self.together(work, shares_errors=shares_errors)
+        return [results[share % self.size][share // self.size] for share in range(self.shares)]
+
+    def share(self, items: Sequence[T], number: int) -> Sequence[T]:
+        return _part(items, number, self.shares)
+
+    def own_part(self, items: Sequence[T]) -> Sequence[T]:
+        """One part for each worker, whatever the shares. What is computed from it may depend on their count."""
+        return _part(items, self.rank, self.size)
+
+    def sum_(self, numbers: Tensor) -> None:
+        """Replaces a flat tensor with its sum over all workers, added in an order of the backend's choosing."""
         for part in numbers.split(_NUMBERS_PER_MESSAGE) if self.size > 1 else []:
-            message = part.to(sent_as or part.dtype)
             with self._talking():
-                distributed.all_reduce(message)
-            part.copy_(message)
+                distributed.all_reduce(part)
+
+    def swap_slices(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
+        """Starts to send slice i to worker i, and to receive slice i from it. Returns what waits for the end."""
+        return self._start(distributed.all_to_all_single, sent, received)
+
+    def gather_slices(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
+        """Starts to receive what worker i sends as slice i. Returns what waits for the end."""
+        return self._start(_all_gather, sent, received)
+
+    def _start(self, collective: Callable[..., Any], sent: Tensor, received: Tensor) -> Callable[[], None]:
+        if self.size == 1:
+            received.copy_(sent)
+            return lambda: None
+        with self._talking():
+            transfer = collective(received, sent, async_op=True)
+
+        def wait() -> None:
+            with self._talking():
+                transfer.wait()
+
+        return wait
 
     def exchange(self, sent: list[tuple[Tensor, int]], received: list[tuple[Tensor, int]]) -> None:
         """Each tensor goes to, or is filled by, the rank beside it. Two ranks list what they share in one order."""
@@ -87,6 +120,12 @@ class Workers:
             yield
         except RuntimeError as error:
             raise ConnectionError(f"worker {self.rank} lost contact with another ({str(error)[:200]})") from error
+
+
+def _part(items: Sequence[T], number: int, parts: int) -> Sequence[T]:
+    """It may be empty. Neighbours stay together."""
+    start, stop = (math.ceil(len(items) * each / parts) for each in (number, number + 1))
+    return items[start:stop]
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Speech: a backbone reads a prompt and the frames so far, and a talker predicts the codes of the next frame."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from sealrun.compute.layers import take_over
 from sealrun.compute.linear import tune_linears
 from sealrun.compute.network import SAFE_TOKENS
+from sealrun.compute.passes import Passes
 from sealrun.data.dataset import Dataset
 from sealrun.data.order import Order
 from sealrun.data.problems import check_rows
@@ -109,8 +109,14 @@ class Speech(Objective):
             total = speech_loss(sums["stop"], sums["codes"], frames, len(kept))
             return Outcome(total, int(sums["tokens"]), parts | {"frames": frames})
 
-        limits = self.pass_tokens, self.recipe.runtime.max_examples_per_pass
-        return Work(kept, examples, partial(self.voice.passes, *limits), loss, outcome)
+        return Work(kept, examples, lambda held: Passes(self._passes(held)), loss, outcome)
+
+    def _passes(self, examples: list[Example]) -> Iterator[tuple[list[Example], Tensor] | None]:
+        left = len(examples)
+        for held, losses in self.voice.passes(self.pass_tokens, self.recipe.runtime.max_examples_per_pass, examples):
+            if not (left := left - len(held)):
+                yield None
+            yield held, losses
 
     def _overlong(self, rows: Dataset[Utterance], limit: Limit) -> set[int]:
         def positions(row: Utterance) -> int:
@@ -133,7 +139,7 @@ class Speech(Objective):
 
     def _own_clips(self) -> Iterator[Clip]:
         for number, rows in enumerate(self.inputs.all):
-            for row in self.workers.share(self._shown(number, len(rows))):
+            for row in self.workers.own_part(self._shown(number, len(rows))):
                 if row not in self.dropped[number]:
                     utterance = rows[row]
                     yield from filter(None, (utterance.prompt.reference, utterance.clip))
