@@ -199,7 +199,7 @@ def test_a_prompt_is_computed_once_unless_there_is_dropout_or_no_room(tmp_path, 
 def test_training_on_the_prompts_that_were_sampled_from_gives_the_same_updates(tmp_path, monkeypatch):
     keys = {"rows": [{"prompt": "say" + " so" * n, "number": n} for n in range(6)], "training": {"beta": 0.1}}
     run(grpo_recipe(tmp_path, **keys))
-    monkeypatch.setattr("sealrun.training.objectives.grpo.prefill", lambda *_: None)
+    monkeypatch.setattr("sealrun.training.prefills.prefill", lambda *_: None)
     run(grpo_recipe(tmp_path, "twice", **keys))
     once, twice = ([line["grad_norm"] for line in training_lines(tmp_path / name)] for name in ("run", "twice"))
     assert all(once) and once == pytest.approx(twice, rel=1e-4)

@@ -70,7 +70,7 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
         most = _HELD_OUT_ROWS[kind]
         evaluation.update(every_steps=None, max_rows=min(evaluation["max_rows"] or most, most))
     recipe["checkpoint"].update(every_steps=None, remote=None)
-    recipe["runtime"].update(require_go=False, max_wall_seconds=None)
+    recipe["runtime"].update(require_go=False, max_wall_seconds=None, shares=None)
     if slurm := recipe["slurm"]:
         slurm["nodes"] = _nodes(production.recipe)
     return Recipe.model_validate(recipe)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sealrun.compute.generation import Completion, generate, prefill
+from sealrun.compute.generation import Completion, generate
 from sealrun.compute.layout import Trunk
 from sealrun.compute.passes import Group
 from sealrun.errors import SealrunError
@@ -24,6 +24,7 @@ from sealrun.training.language import LanguageModel
 from sealrun.training.objective import Objective, Setting
 from sealrun.training.objectives.conversations import Conversations, users_metrics
 from sealrun.training.objectives.rewards import Rewards, advantages
+from sealrun.training.prefills import Prefills
 
 _QUIET_UPDATES = 10
 _ENOUGH_TO_JUDGE = 16
@@ -68,10 +69,11 @@ class Grpo(Objective):
         self._ended: list[bool] | None = []
         """For each early completion, whether it ended by itself. None once the user has been told."""
         self._trunk: Trunk | None = None
-        """This worker's prompts, from their sampling until their training."""
+        """The prompts of the share whose passes come next."""
 
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
         self._step = step  # an evaluation follows the update that was last prepared
+        self._prefills = Prefills(self.network)
         prompts = {row: sequence.ids for row in rows for sequence in self.rows.stages[stage][row]}
         rollouts = self._roll_out(step, stage, [row for row in rows if row in prompts], prompts)
         size = self.training.num_generations
@@ -113,7 +115,7 @@ class Grpo(Objective):
         return rollout.reward is not None and (rollout.finished or not self.training.mask_truncated_completions)
 
     def _roll_out(self, step: int, stage: int, rows: list[int], prompts: dict[int, list[int]]) -> list[Rollout]:
-        """All the rollouts of the update, row by row. Each worker makes and scores a share."""
+        """All the rollouts of the update, row by row. They are made and scored share by share."""
         size = self.training.num_generations
         samples = [(row, rows[:n].count(row) * size + k) for n, row in enumerate(rows) for k in range(size)]
 
@@ -138,7 +140,7 @@ class Grpo(Objective):
             raise NotBegun(str(error)) from error
 
     def _sample(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
-        self._trunk = trunk = prefill(self.network, prompts)
+        trunk = self._prefills.for_sampling(prompts)
         room, temperature, stops = (
             self.training.max_completion_length,
             self.training.temperature,
@@ -171,7 +173,7 @@ class Grpo(Objective):
 
     def _groups(self, share: Items[tuple[list[int], Rollout]]) -> list[Group]:
         """A rollout's facts are its advantage, and its reference log-probabilities if there is a KL term."""
-        beta = self.training.beta
+        beta, self._trunk = self.training.beta, self._prefills.for_training([prompt for prompt, _ in share])
         always = beta or self.training.router_aux_loss_coef  # these terms need no advantage
         own = [(prompt, rollout) for prompt, rollout in share if self.counts(rollout) and (rollout.advantage or always)]
         sequences = [_sequence(prompt, rollout.completion_ids) for prompt, rollout in own]
@@ -182,7 +184,7 @@ class Grpo(Objective):
         ]
 
     def _passes(self, groups: list[Group], *, balances: bool = False) -> Iterator[tuple[list[Group], Tensor]]:
-        trunk, self._trunk = self._trunk, None  # it is used up, so a second attempt computes the prompts anew
+        trunk, self._trunk = self._trunk, None  # it is used up
         return self.network.passes(groups, self.training.temperature, trunk, balances=balances)
 
     def _loss(self, rollouts: int, targets: int, groups: list[Group], logprobs: Tensor) -> dict[str, Tensor]:
