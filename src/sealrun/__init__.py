@@ -35,6 +35,8 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 def __getattr__(name: str) -> Any:
     """Each is imported when first used, so that the command line starts quickly."""
+    if name == "__version__":
+        return resolve_name("importlib.metadata:version")("sealrun")
     if name not in _HOMES:
         raise AttributeError(f"module 'sealrun' has no attribute {name!r}")
     return resolve_name(f"sealrun.{_HOMES[name]}:{name}")
