@@ -148,6 +148,7 @@ def test_a_bad_row_is_named_apart_from_another_sources_file_of_the_same_name(mix
         (["dataset.0.weight=0", "dataset.1.weight=0"], "dataset: every weight is 0"),
         (["dataset.0.weight=-1"], "dataset.0.weight is -1. It must be greater than or equal to 0"),
         (["dataset.0.wieght=1"], 'dataset.0.wieght is not a known key. Did you mean "weight"?'),
+        (["dataset={path: a.jsonl}"], "dataset: path is a key of a source in a list"),
         (["dataset.0.path=null"], "dataset.0: give either path"),
         (["dataset.0.revision=main"], "dataset.0: revision belongs to a source with hub"),
         (["dataset.0.plain_text=true"], "dataset.0.plain_text differs from data.plain_text"),

@@ -163,3 +163,10 @@ def test_a_system_prompt_that_all_sources_have_is_the_models_own(tmp_path):
     sealrun.train(write_recipe(tmp_path, dataset=dataset, training={"max_steps": 1}))
     assert json.loads((tmp_path / "run/model/sealrun.json").read_text())["prompts"]["system"] == "Add."
     assert sealrun.evaluate(tmp_path / "run", tmp_path / "b.jsonl")["notes"] == []
+
+
+def test_an_extended_mixture_has_the_bits_of_one_that_was_planned_as_long(tmp_path):
+    keys = {"dataset": two_sources(tmp_path), "training": {"max_steps": 6, "lr_scheduler_type": "constant"}}
+    command("train", short := write_recipe(tmp_path, "short", **keys), "--set=training.max_steps=2")
+    extended = command("train", short, "--extend", "--json").json
+    assert extended["weights_sha256"] == sealrun.train(write_recipe(tmp_path, **keys))["weights_sha256"]

@@ -81,6 +81,9 @@ def mixed_sources(dataset: object) -> list[MixedSource]:
 
 def _one_kind(value: Any, _: Any, info: ValidationInfo) -> Any:
     """A list with any keys in it is a mixture. Left to the union, each kind would complain of the other's items."""
+    only_in_lists = MixedSource.model_fields.keys() - HubDataset.model_fields.keys()
+    if isinstance(value, dict) and (keys := sorted(only_in_lists & value.keys())):
+        raise ValueError(f"{keys[0]} is a key of a source in a list. Write it as [{{{keys[0]}: ...}}], even for one.")
     mixed = isinstance(value, list) and any(isinstance(item, dict | MixedSource) for item in value)
     value = [{"path": item} if isinstance(item, str) else item for item in value] if mixed else value
     return _adapter(mixed).validate_python(value, strict=True, context=info.context)
