@@ -18,7 +18,7 @@ from sealrun.storage import Json, cache_folder, hash_file, hash_value, read_json
 
 FORMAT = 2
 _INDEX = "index.json"
-_UNUSED_SECONDS = 30 * 24 * 3600
+_DAY = 24 * 3600
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 _LOCK = re.compile(r"[0-9a-f]{64}\.lock")
 _UNFINISHED = re.compile(r"\.([0-9a-f]{64})\.\w{8}\.partial")
@@ -29,8 +29,13 @@ def open_or_build(
     identity: list[Any],
     write: Callable[[Path], Json],
     is_current: Callable[[Path, Json], bool] = lambda folder, facts: True,
+    *,
+    days: int = 30,
 ) -> tuple[Path, Json]:
-    """The folder that `write` filled, and its index: the `facts` that `write` returned, and the `sha256` of it all."""
+    """The folder that `write` filled, and its index: the `facts` that `write` returned, and the `sha256` of it all.
+
+    A build removes the folders of its kind that have not been used for so many `days`.
+    """
 
     def existing(folder: Path) -> Json | None:
         with suppress(OSError):
@@ -49,7 +54,7 @@ def open_or_build(
 
         # Workers that start together wait for the first, and then find its entry.
         with FileLock(folder.with_suffix(".lock")):
-            return folder, existing(folder) or _build(folder, write)
+            return folder, existing(folder) or _build(folder, write, days)
     except OSError as error:
         raise InputError(
             f"The cache of {kind} cannot be written ({error}).\n"
@@ -69,26 +74,27 @@ def _read_index(folder: Path) -> Json | None:
     return None
 
 
-def _build(folder: Path, write: Callable[[Path], Json]) -> Json:
+def _build(folder: Path, write: Callable[[Path], Json], days: int) -> Json:
     for path in folder.parent.iterdir():
         with suppress(OSError):
-            _remove_if_unused(path, folder.name)
+            _remove_if_unused(path, folder.name, days)
     with TemporaryDirectory(".partial", f".{folder.name}.", folder.parent) as name:
         partial = Path(name)
         facts = write(partial)
-        files = {path.name: hash_file(path) for path in partial.iterdir()}
+        files = {path.relative_to(partial).as_posix(): hash_file(path) for path in partial.rglob("*") if path.is_file()}
         # The index comes first, so that a kill leaves no file that it does not list.
         write_json(folder / _INDEX, _index(facts, files))
         for file in files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (partial / file).replace(folder / file)
     return read_json(folder / _INDEX)
 
 
-def _remove_if_unused(path: Path, building: str) -> None:
+def _remove_if_unused(path: Path, building: str, days: int) -> None:
     """What is left of the entry that is being built, or of a killed build of it, is unused at any age."""
     status, unfinished = path.lstat(), _UNFINISHED.fullmatch(path.name)
     is_replaced = building == (unfinished[1] if unfinished else path.name)
-    if path.is_symlink() or not (is_replaced or status.st_mtime < time.time() - _UNUSED_SECONDS):
+    if path.is_symlink() or not (is_replaced or status.st_mtime < time.time() - days * _DAY):
         return
     if unfinished:
         shutil.rmtree(path)
@@ -97,4 +103,5 @@ def _remove_if_unused(path: Path, building: str) -> None:
     elif _ENTRY.fullmatch(path.name) and (index := _read_index(path)):
         for name in [*index["files"], _INDEX]:
             (path / name).unlink(missing_ok=True)
-        path.rmdir()  # fails if someone keeps a file of their own there
+        for inner in sorted({Path(), *(parent for name in index["files"] for parent in Path(name).parents)})[::-1]:
+            (path / inner).rmdir()  # fails if someone keeps a file of their own there

@@ -1,11 +1,15 @@
 """The base of every section of a recipe, a sweep file or a learner file."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
 from sealrun.usercode import UserFunction
+
+STEP_CHOICE = re.compile(r"best|last|[0-9]{1,18}")
+"""What may follow RUN@."""
 
 
 class Section(BaseModel):
@@ -30,11 +34,20 @@ def beside_document(value: str, info: ValidationInfo) -> str:
         raise ValueError(f"the path cannot be followed ({error}). Correct it.") from error
 
 
+def split_step(name: str) -> tuple[Path, str] | None:
+    """The run and what follows it, of an absolute RUN@…. A folder that really has such a name is only itself."""
+    run, at, choice = name.rpartition("@")
+    if at and run.startswith("/") and "/" not in choice and not Path(name).exists():
+        return (Path(run), choice) if STEP_CHOICE.fullmatch(choice) or Path(run).is_dir() else None
+    return None
+
+
 def _folder_or_hub_name(value: str, info: ValidationInfo) -> str:
     if info.context is None:  # read back from a plan, where this was settled
         return value
     path = beside_document(value, info)
-    return path if value.startswith((".", "/", "~")) or value.count("/") > 1 or Path(path).exists() else value
+    is_path = value.startswith((".", "/", "~")) or value.count("/") > 1
+    return path if is_path or Path(path).exists() or split_step(path) else value
 
 
 def _code_beside_document(value: str, info: ValidationInfo) -> str:

@@ -1,14 +1,16 @@
 """A tick, and the long-lived worker."""
 
+import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from sealrun.data.sources import find_files
 from sealrun.errors import SealrunError
 from sealrun.learner import pointer, pool
 from sealrun.learner.history import History
-from sealrun.learner.home import make_home
+from sealrun.learner.home import make_home, private_files
 from sealrun.learner.intake import take_in_recipe
 from sealrun.learner.privacy import check_privacy
 from sealrun.learner.probation import Probation
@@ -17,9 +19,12 @@ from sealrun.learner.rounds import lay_out
 from sealrun.learner.settings import Settings, Snapshot, read_settings, take_snapshot
 from sealrun.learner.store import ROUNDS, TICKS, Db, Store, Unreachable, next_number, now, open_store
 from sealrun.learner.trigger import Decision, decide
+from sealrun.operations.saved_models import pin_saved
+from sealrun.operations.starts import with_model
+from sealrun.operations.steps import keep_copy, step_model
 from sealrun.plans.documents import Overrides
-from sealrun.plans.pins import pin_model
-from sealrun.storage import Json, timestamp
+from sealrun.settings import split_step
+from sealrun.storage import Json, hash_value, timestamp
 
 Say = Callable[[str], None]
 
@@ -135,12 +140,25 @@ def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: flo
 
 def _read_learner(path: Path, overrides: Overrides | None) -> Snapshot:
     """Faulty input is refused here, before a home or a round is made."""
-    snapshot = take_snapshot(settings := read_settings(path, overrides))
+    snapshot = _with_settled_step(take_snapshot(settings := read_settings(path, overrides)))
     if not Path(settings.home, "champion").is_symlink():  # what only the baseline reads
-        pin_model(snapshot.recipe.model)
+        pin_saved(snapshot.recipe.model)
         if settings.holdouts.sanity:
             find_files(settings.holdouts.sanity)
     return snapshot
+
+
+def _with_settled_step(snapshot: Snapshot) -> Snapshot:
+    """RUN@… is copied into the home when it is first met, so that every round has the same base."""
+    name, home = snapshot.recipe.model.name or "", Path(snapshot.settings.home)
+    if not split_step(name):
+        return snapshot
+    folder = home / f"base-{hash_value(os.path.relpath(name, home))[:12]}"
+    if not folder.exists() and (model := step_model(name)):
+        make_home(snapshot.settings)
+        with private_files():
+            keep_copy(model, folder)
+    return replace(snapshot, recipe=with_model(snapshot.recipe, folder))
 
 
 def _kind_if_repeated(db: Db, failed: Round | None, hashes: dict[str, str]) -> str | None:

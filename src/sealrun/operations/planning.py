@@ -1,11 +1,15 @@
 """Gets a plan from a recipe file or from a saved plan."""
 
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from sealrun.errors import InputError
 from sealrun.hosts.select import copied_plan
 from sealrun.hosts.trials import hyperparameters
+from sealrun.operations.starts import start_folder, with_model, with_own_start
+from sealrun.operations.steps import refuse_checkpoint
 from sealrun.plans.documents import Overrides, override, read_document, validate
 from sealrun.plans.pins import stands_for_its_model
 from sealrun.plans.plan import Plan, read_plan
@@ -14,6 +18,7 @@ from sealrun.plans.recipe import Recipe
 from sealrun.runs.layout import MODEL, is_run
 from sealrun.runs.originals import owner, plan_of
 from sealrun.runs.verify import require_model
+from sealrun.settings import split_step
 from sealrun.storage import Json
 
 _FIRST_LENGTH = 10
@@ -33,23 +38,40 @@ def plan(
 ) -> Plan:
     """`path` is a recipe, a saved plan or a run's folder.
 
-    With `ask_stores`, a run that is not on this machine keeps the Hub commits and the global batch of its copy.
+    `ask_stores` is for a plan that is about to be trained. A run that is not on this machine then keeps the Hub commits
+    and the global batch of its copy, and one that starts from RUN@… gets its own copy of that model.
     """
     if isinstance(path, dict) or not is_saved_plan(path):
         recipe = read_recipe(path, overrides)
         folder = Path(recipe.output_dir)
         earlier = copied_plan(folder, recipe.checkpoint.remote) if ask_stores and not is_saved_plan(folder) else None
-        return plan_recipe(recipe, path=None if isinstance(path, dict) else path, workers=workers, earlier=earlier)
+        file = None if isinstance(path, dict) else path
+        return plan_recipe(recipe, path=file, workers=workers, earlier=earlier, keep_start=ask_stores)
     if overrides:
         raise InputError(f"{path} is a saved plan, which --set cannot change. Give the recipe instead.")
     if ask_stores and hyperparameters():
         raise InputError(f"{path} is a saved plan, which hyperparameters cannot change. Give the recipe instead.")
-    return plan_of(path) if path.is_dir() else read_plan(path)
+    saved = plan_of(path) if path.is_dir() else read_plan(path)
+    return with_own_start(saved) if ask_stores else saved
 
 
 def plan_recipe(
-    recipe: Recipe, *, path: Path | None = None, workers: int | None = None, earlier: Plan | None = None
+    recipe: Recipe,
+    *,
+    path: Path | None = None,
+    workers: int | None = None,
+    earlier: Plan | None = None,
+    beside: Iterable[Plan] = (),
+    keep_start: bool = True,
 ) -> Plan:
+    """RUN@best and RUN@last mean the step that they meant in the recipe's own run, or in a plan `beside` it."""
+    if split_step(recipe.model.name or ""):
+        if earlier is None and is_run(Path(recipe.output_dir)):
+            with suppress(InputError):
+                earlier = plan_of(Path(recipe.output_dir))
+        if start := start_folder(recipe, [*filter(None, [earlier]), *beside], keep=keep_start):
+            planned = plan_recipe(with_model(recipe, start), path=path, workers=workers, earlier=earlier)
+            return planned.model_copy(update={"recipe": planned.recipe.model_copy(update={"model": recipe.model})})
     if recipe.model.name:
         require_whole(recipe.model.name)
     if earlier is None and is_run(folder := Path(recipe.output_dir)):
@@ -77,6 +99,8 @@ def require_whole(model: str) -> None:
     """If a model is a run, or lies in one, that run must be finished and match its last seal."""
     folder = Path(model)
     run = folder.parent if folder.name == MODEL else folder
+    if folder.is_absolute():
+        refuse_checkpoint(folder)
     if folder.is_absolute() and stands_for_its_model(run):
         require_model(run)
 

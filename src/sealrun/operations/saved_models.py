@@ -13,12 +13,14 @@ from sealrun.data.suggest import has_columns
 from sealrun.errors import InputError, SealrunError
 from sealrun.operations.mixed_prompts import for_rows, notes_on_choice
 from sealrun.operations.planning import require_whole
+from sealrun.operations.steps import step_model
 from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, override, validate
 from sealrun.plans.origin import Prompts
 from sealrun.plans.pins import ModelPin, pin_model
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
 from sealrun.plans.templates import check_settings
+from sealrun.runs.layout import BELOW_TRAINER, is_run
 from sealrun.settings import CodeName, Count, LocalPath, Section
 from sealrun.storage import Json, cache_folder, hash_value, write_json
 
@@ -46,14 +48,16 @@ class Evaluation(Section):
 
 
 def named_model(name: str | Path, allow_download: bool) -> ModelSettings:
-    """A run, a model's folder, or a Hub name, which may end in @REVISION."""
+    """A run, RUN@STEP, a model's folder, or a Hub name, which may end in @REVISION."""
     document: Json = {"name": str(name.expanduser().absolute() if isinstance(name, Path) else name)}
-    if "@" in document["name"] and not document["name"].startswith((".", "/", "~")) and not Path(name).exists():
+    if "@" in document["name"] and not _is_local(document["name"]):
         document["name"], _, document["revision"] = document["name"].partition("@")
     return validate(ModelSettings, document | {"allow_download": allow_download}, ARGUMENTS)
 
 
 def pin_saved(model: ModelSettings) -> ModelPin:
+    if found := step_model(model.name or ""):
+        return pin_model(model.model_copy(update={"name": str(found.folder)}))
     require_whole(model.name or "")
     return pin_model(model)
 
@@ -112,6 +116,12 @@ def explaining_full_gpu() -> Iterator[None]:
             f"The GPU is out of memory ({str(error).splitlines()[0][:200]}).\n"
             "Free some of it, or use the CPU: put CUDA_VISIBLE_DEVICES= (with an empty value) before the command."
         ) from error
+
+
+def _is_local(name: str) -> bool:
+    """A Hub model's revision may have any name, so this goes by what comes before it."""
+    run = Path(name.rpartition("@")[0])
+    return name.startswith((".", "/", "~")) or Path(name).exists() or is_run(run) or is_run(run / BELOW_TRAINER)
 
 
 def _tools_file(tools: list[Json]) -> Path:

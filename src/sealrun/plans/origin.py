@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
 from sealrun.settings import Section
 from sealrun.storage import Json
 
@@ -12,6 +14,13 @@ ORIGIN_FILE = "sealrun.json"
 class Ancestor(Section):
     plan_id: str
     weights_sha256: str
+    step: int | None = None
+    """Of a checkpoint. A run's final model has none."""
+
+    @model_serializer(mode="wrap")
+    def _no_empty_step(self, serialize: SerializerFunctionWrapHandler) -> Json:
+        """A lineage is part of a plan's id."""
+        return {key: value for key, value in serialize(self).items() if key != "step" or value is not None}
 
 
 class SourcePrompts(Section):
@@ -33,10 +42,8 @@ class Prompts(Section):
     """If a mixture's sources differ in the first three. Those above are then the first source's."""
 
 
-class Origin(Section):
+class Origin(Ancestor):
     format: int = FORMAT
-    plan_id: str
-    weights_sha256: str
     lineage: list[Ancestor]
     path_to_base: str | None = None
     """From an adapter to its local base, by which a base that has moved along with it is found."""

@@ -12,7 +12,7 @@ from sealrun.plans.documents import read_stored
 from sealrun.plans.origin import FORMAT, ORIGIN_FILE, Ancestor, Origin
 from sealrun.plans.quantization import require_quantization, stored_format
 from sealrun.plans.recipe import ModelSettings
-from sealrun.settings import Section
+from sealrun.settings import Section, split_step
 from sealrun.storage import Json, hash_file, hash_value, read_json
 
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
@@ -76,7 +76,12 @@ class ModelPin(Section):
         """The runs behind this model, oldest first."""
         if self.origin is None:
             return []
-        return [*self.origin.lineage, Ancestor(plan_id=self.origin.plan_id, weights_sha256=self.origin.weights_sha256)]
+        return [*self.origin.lineage, Ancestor(**self.origin.model_dump(include=set(Ancestor.model_fields)))]
+
+    @property
+    def folder(self) -> Path:
+        """Of a local model: the one that was named."""
+        return Path((self.adapter or self.weights or self.tokenizer).name)
 
     @property
     def pins(self) -> list[Pin]:
@@ -116,7 +121,8 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
         assert tokenizer is not None
         return ModelPin(config=settings.config, tokenizer=tokenizer)
 
-    named = pin(_model_folder(settings.name), settings.revision, everything)
+    name = str(earlier.folder) if earlier and split_step(settings.name) else _model_folder(settings.name)
+    named = pin(name, settings.revision, everything)
     origin_file = Path(named.name, ORIGIN_FILE)
     origin = read_stored(Origin, origin_file, FORMAT) if not named.commit and origin_file.exists() else None
     if _ADAPTER_CONFIG not in named.files:
@@ -177,7 +183,7 @@ def pin_files(name: str, revision: str | None, patterns: list[str], *, allow_dow
 
 def moved(path: Path, anchor_then: Path, anchor_now: Path) -> Path:
     """Where `path` is now, if it has moved along with a folder near it."""
-    if path.exists() or anchor_then == anchor_now:
+    if anchor_then == anchor_now or (step[0] if (step := split_step(str(path))) else path).exists():
         return path
     for then, now in zip([anchor_then, *anchor_then.parents], [anchor_now, *anchor_now.parents], strict=False):
         if path.is_relative_to(then):
@@ -206,7 +212,10 @@ def _model_folder(name: str) -> str:
     if not folder.is_absolute() or not stands_for_its_model(folder):
         return name
     if not (folder / "model").is_dir():
-        raise InputError(f"model: the run {folder} has no model yet. Finish it with `sealrun train`.")
+        raise InputError(
+            f"model: the run {folder} has no model yet. Finish it with `sealrun train`.\n"
+            f"To use a checkpoint as the model, give {folder}@last, {folder}@best or {folder}@STEP."
+        )
     return str(folder / "model")
 
 
