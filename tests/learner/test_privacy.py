@@ -23,7 +23,9 @@ def test_nothing_in_a_home_is_open_to_others(stages):
 
 
 def test_a_tick_closes_an_opened_home_and_records_it(promoted):
-    assert privacy(promoted) == {"checked": ["files"], "private": True, "closed": [], "warnings": []}
+    found = privacy(promoted)
+    assert found.pop("method") == "Permissions were only inspected. No read as another user was tried."
+    assert found == {"checked": ["files"], "private": True, "closed": [], "warnings": []}
     promoted.home.chmod(0o755)
     found = privacy(promoted)
     assert not found["private"] and "mode 755" in found["closed"][0] and promoted.home.stat().st_mode & 0o777 == 0o700
@@ -60,7 +62,9 @@ def test_another_postgresql_role_reads_nothing(tmp_path, postgres):
     learner = Learner(tmp_path, {"database": postgres.url})
     learner.file.chmod(0o600)
     learner.run("baseline", max_steps=1)
-    assert privacy(learner) == {"checked": ["files", "roles"], "private": True, "closed": [], "warnings": []}
+    found = privacy(learner)
+    assert found.pop("method").startswith("Permissions were only inspected.")
+    assert found == {"checked": ["files", "roles"], "private": True, "closed": [], "warnings": []}
     with pytest.raises(psycopg.OperationalError, match="permission denied for database"):
         psycopg.connect(postgres.strangers_url)
 
@@ -79,6 +83,32 @@ def test_another_postgresql_role_reads_nothing(tmp_path, postgres):
                 stranger.execute(f"SELECT * FROM {schema}.{table}")
     postgres.admin.execute(f"GRANT pg_read_all_data TO {postgres.stranger}")
     assert postgres.stranger in privacy(learner)["warnings"][0]
+
+
+def test_the_check_really_reads_as_the_role_that_it_is_given(tmp_path, postgres, monkeypatch):
+    other = {"role": postgres.stranger, "password_env": "OTHER_PASSWORD"}
+    learner = Learner(tmp_path, {"database": postgres.url, "privacy": other}, rows=sides(2))
+    learner.file.chmod(0o600)
+    assert "OTHER_PASSWORD is not set" in privacy(learner)["warnings"][0]
+    monkeypatch.setenv("OTHER_PASSWORD", "mis@typed")
+    found = privacy(learner)
+    assert "reading" not in found["checked"] and not found["private"] and "only inspected" in found["method"]
+    assert "password authentication failed" in found["warnings"][0] and "typed" not in str(learner.status())
+
+    monkeypatch.setenv("OTHER_PASSWORD", postgres.password)
+    found = privacy(learner)
+    assert found["private"] and "reading" in found["checked"] and "may not connect" in found["method"]
+    postgres.admin.execute(f"GRANT CONNECT ON DATABASE {postgres.name} TO {postgres.stranger}")
+    found = privacy(learner)
+    assert found["private"] and found["method"].endswith("tried to read 9 tables, and could read none.")
+    postgres.admin.execute(f"ALTER ROLE {postgres.stranger} SUPERUSER")  # which the inspection passes over
+    found = privacy(learner)
+    assert not found["private"] and len(found["warnings"]) == 1 and ".examples" in found["warnings"][0]
+
+
+def test_another_role_is_refused_where_there_are_no_roles(tmp_path):
+    with pytest.raises(InputError, match="this learner uses SQLite"):
+        Learner(tmp_path, {"privacy": {"role": "guest"}}).tick()
 
 
 def test_the_databases_password_is_neither_stored_nor_shown(tmp_path, postgres):

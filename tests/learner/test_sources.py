@@ -3,13 +3,14 @@ import json
 import re
 import signal
 import threading
+from collections import Counter
 
 import pytest
 from support.learners import TOOLS, Learner, calls
 from support.processes import Command
 
 from sealrun.errors import InputError, SealrunError
-from sealrun.learner import commands
+from sealrun.learner import commands, pool
 
 GENERATOR = """
 import itertools
@@ -49,6 +50,34 @@ def test_a_round_gets_the_rows_that_a_strategy_needs_and_takes_in_more_at_its_en
     assert (first["accepted"], first["refused"], last["accepted"]) == (40, 1, 8)
     assert receipts["build-all"]["outputs"]["rows"] == 40 - first["reserved"]
     assert f"on: {8 - last['reserved']} new rows" in established.run("no_op")["reason"]
+
+
+SPLITTING = """
+def rows(count, batch, split):
+    for n in range(count):
+        yield {"prompt": f"{split} {batch} {n}", "completion": "L"}
+"""
+
+
+def test_a_generator_that_asks_for_its_split_fills_each_one_with_rows_made_for_it(tmp_path):
+    (tmp_path / "more.py").write_text(SPLITTING)
+    learner = Learner(tmp_path, {"generator": {"function": "more.py:rows", "rows": 8}})
+    assert commands.add(learner.file, None, "generator")["accepted"] == 4 + 12 + 8
+    assert commands.add(learner.file, None, "generator")["accepted"] == 8
+    learner.run("baseline")
+    with learner.store() as store, store.reading() as db:
+        parts = {part: pool.in_use(db, part).values() for part in ("train", "reserve", "dev", "test")}
+    made = {part: Counter(re.findall(r"(train|reserve|dev|test) \d", str(list(rows)))) for part, rows in parts.items()}
+    assert made == {"train": {"train": 18}, "reserve": {"reserve": 6}, "dev": {"dev": 4}, "test": {"test": 12}}
+
+
+def test_a_row_that_was_made_to_be_held_out_is_refused_if_a_model_may_have_met_it(established):
+    (established.folder / "more.py").write_text("def rows(split):\n    return [{'prompt': 'same', 'completion': 'L'}]")
+    established.set({"generator": {"function": "more.py:rows", "rows": 1}})
+    commands.withdraw(established.file, commands.add(established.file, None, "generator")["batch"])
+    established.set({"generator.rows": 4})
+    [refusal] = commands.add(established.file, None, "generator")["refusals"]
+    assert refusal["place"] == "generator (reserve), row 1" and "on the training side" in refusal["reason"]
 
 
 def test_a_generator_that_raises_adds_nothing(established):

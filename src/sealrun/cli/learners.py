@@ -37,10 +37,20 @@ def _require_extra() -> None:
 @learner.command()
 def tick(file: Learner, max_steps: MaxSteps = None, overrides: SetOption = None, as_json: JsonFlag = False) -> None:
     """Decide what is due, and work until nothing is ready. Made for cron."""
+    _tick(file, max_steps, overrides, as_json, again=False)
+
+
+@learner.command()
+def retry(file: Learner, max_steps: MaxSteps = None, overrides: SetOption = None, as_json: JsonFlag = False) -> None:
+    """Train on the last round's rows again, after a change of the recipe. It is judged on new held-out rows."""
+    _tick(file, max_steps, overrides, as_json, again=True)
+
+
+def _tick(file: Path, max_steps: int | None, overrides: list[str] | None, as_json: bool, *, again: bool) -> None:
     from sealrun.learner import ticking
 
     with _stop_on_signals(as_json) as stop:
-        result = ticking.tick(file, overrides, max_steps=max_steps, stop=stop, say=say)
+        result = ticking.tick(file, overrides, retry=again, max_steps=max_steps, stop=stop, say=say)
     show(result, as_json, _describe_tick)
     raise typer.Exit({"failed": 1, "paused": PAUSED_EXIT_STATUS}.get(result["status"], 0))
 
@@ -222,6 +232,8 @@ def _describe_status(status: Json) -> Iterator[str]:
         yield f"Rows behind it: {champion['problem'] or behind or 'none, as it is the base model'}"
     else:
         yield "There is no champion yet."
+    for each in status["rollbacks"][-_SHOWN:]:
+        yield f"Rolled back from round {each['from_round']} to round {each['round']}, {each['time']}."
     if status["awaiting_approval"]:
         yield f"Round {status['awaiting_approval']} waits for `sealrun learner approve`."
     risk = status["risk"]
@@ -241,6 +253,7 @@ def _describe_status(status: Json) -> Iterator[str]:
     yield from ["", *table(["Batch", "Origin", "Rows", "Refused", "Source"], batches)]
     for last in status["ticks"][-1:]:
         yield from ["", f"Last tick, {last['time']}: {last['kind']}. {last['reason']}"]
+        yield f"Privacy: {last['privacy']['method']}"
         yield from last["privacy"]["closed"] + last["privacy"]["warnings"]
 
 
@@ -250,9 +263,11 @@ def _round_cells(round: Json) -> list[object]:
         gain = f"{found.get('gain', found.get('change')):+.3f}"
         gain += "" if found["low"] is None else f" ({found['low']:+.3f} to {found['high']:+.3f})"
     kind = round["kind"] + (f", attempt {round['attempt']}" if round["attempt"] > 1 else "")
+    kind += f", retry of {round['retries']}" if round["retries"] else ""
+    outcome = _words(round["outcome"]) + (", rolled back" if round["rolled_back"] else "")
     scores = [_score(round, part) for part in ("dev", "test", "sanity", "fresh")]
     p_value = "{p_value:.2g} ({alpha:.2g})".format_map(round["decision"]) if round["decision"] else "–"
-    return [round["round"], kind, _words(round["outcome"]), *scores, gain, p_value]
+    return [round["round"], kind, outcome, *scores, gain, p_value]
 
 
 def _score(model: Json, part: str) -> str:

@@ -27,6 +27,8 @@ class Arrival:
     """The key of the prompt that the row is scored on."""
     earlier_prompts: list[str] = field(default_factory=list)
     """The keys of the prompts that its earlier turns answer, trained or not: training on it shows those too."""
+    split: str | None = None
+    """The one that a generator made it for. Any other row goes where the hash of its prompt says."""
 
 
 @dataclass(frozen=True)

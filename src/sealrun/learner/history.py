@@ -1,6 +1,7 @@
 """What the rounds and the pointer say together."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 
 from sealrun.learner import pointer, pool
@@ -61,14 +62,29 @@ class History:
         """How many reserved rows the next round of this kind takes."""
         return fresh_rows(settings, self.decisions) if kind == "training" else settings.holdouts.fresh
 
-    def probation(self, db: Db) -> Probation:
-        """A promotion that has been rolled back counts as none."""
+    @property
+    def lineage(self) -> set[int]:
+        """The sequences of the champion, of the one that it beat, and so on."""
         lineage, model = set(), self.champion
         while model:
             lineage.add(model.sequence)
             model = self.round(model.champion) if model.champion else None
-        probation, seen = Probation(), 0
-        for round in self.trainings:
+        return lineage
+
+    @property
+    def rolled_back(self) -> set[int]:
+        """The sequences of the models whose promotion no longer stands."""
+        return {move.model for move in self.moves} - self.lineage
+
+    def probation(self, db: Db) -> Probation:
+        """A promotion that has been rolled back counts as none.
+
+        Of the tries on the same rows only one counts, since a bad recipe says nothing against a batch: the last that
+        was promoted, or else the last.
+        """
+        lineage, probation, seen = self.lineage, Probation(), 0
+        for _, tries in groupby(self.trainings, lambda round: round.first_try):
+            round = max(tries, key=lambda round: (round.sequence in lineage, round.sequence))
             through = round.get("conclude", Conclusion).through_batch
             probation.record(
                 round.number,

@@ -27,6 +27,7 @@ class Prompts:
         """The batch of each prompt whose row is in use."""
         self.held_out: dict[str, str] = {}
         self.trainable: set[str] = set()
+        self.waiting = {} if pool.is_frozen(db) else pool.WAITING
         for row in pool.index(db, ROWS.c.part != "refused"):
             self.add(row.prompt, row.earlier_prompts.split(), row.part, None if row.withdrawn else row.batch)
 
@@ -45,7 +46,12 @@ class Prompts:
             return "refused", f"its prompt is in {'a fresh holdout' if part == 'fresh' else f'the {part} set'}"
         if row.prompt in self.present:
             return "refused", f"its prompt repeats one of batch {self.present[row.prompt]}"
-        if part == "reserve" or (row.prompt not in self.trainable and is_reserved(row.prompt, share)):
+        if row.split not in (None, "train"):
+            if row.prompt in self.trainable:
+                return "refused", f"it was made for the {row.split} split, and its prompt is on the training side"
+            return self.waiting.get(str(row.split), "reserve"), None
+        is_drawn = not row.split and row.prompt not in self.trainable and is_reserved(row.prompt, share)
+        if part == "reserve" or is_drawn:
             return "reserve", None
         if not self.held_out.keys().isdisjoint(row.earlier_prompts):
             return "refused", "the prompt of one of its earlier turns is held out"

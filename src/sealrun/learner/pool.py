@@ -1,4 +1,4 @@
-"""The learner's rows. Each is in one part: refused, train, reserve, or the dev, test, sanity or a fresh holdout."""
+"""The learner's rows. Each is in one part: refused, train, reserve, a holdout, or waiting for the dev or test set."""
 
 import json
 from collections import Counter
@@ -14,6 +14,8 @@ from sealrun.storage import Json, hash_value
 
 FROZEN = ("dev", "test", "sanity")
 HOLDOUTS = (*FROZEN, "fresh")
+WAITING = {"dev": "for dev", "test": "for test"}
+"""The parts of the rows that a generator made for those sets, until the baseline freezes them."""
 MODEL_LABELLED = "teacher"
 """The origin whose labels are a model's."""
 _JOINED = ROWS.join(BATCHES, ROWS.c.batch == BATCHES.c.batch)
@@ -29,6 +31,7 @@ class Counts:
     trusted_reserve: int
     """Without the batches that are set aside, whose labels cannot be what a candidate is judged by."""
     frozen: bool
+    waiting: int = 0
 
 
 class Batch(Record):
@@ -55,8 +58,13 @@ def counts(
         new=count(*train, ROWS.c.batch > seen_batch, _from(origins)),
         reserve=len(reserve),
         trusted_reserve=sum(batch not in aside for batch in reserve),
-        frozen=count(ROWS.c.part == "test") > 0,
+        frozen=is_frozen(db),
+        waiting=count(ROWS.c.part.in_(WAITING.values()), _IN_USE),
     )
+
+
+def is_frozen(db: Db) -> bool:
+    return db.scalar(sa.select(ROWS.c.id).where(ROWS.c.part == "test").limit(1)) is not None
 
 
 def last_batch(db: Db) -> int:

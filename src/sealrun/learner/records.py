@@ -81,6 +81,7 @@ class Privacy(Record):
     private: bool
     closed: list[str]
     warnings: list[str]
+    method: str = "Permissions were only inspected. No read as another user was tried."
 
 
 class Tick(Stored):
@@ -148,12 +149,19 @@ class Round(Record):
     """The batches that were set aside when it began."""
     trial: list[int] = []
     """The batches that it trains with and without."""
+    retries: int | None = None
+    """The number of the round that was the first to train on these rows, if this one tries them again."""
     steps: list[Step]
     receipts: dict[str, Receipt] = {}
 
     @property
     def id(self) -> str:
         return f"{self.sequence:04d}-{self.kind}"
+
+    @property
+    def first_try(self) -> int:
+        """The number that decides its strategies and its samples."""
+        return self.retries or self.number
 
     @property
     def status(self) -> str:

@@ -4,20 +4,19 @@ from itertools import product
 
 from sealrun.learner.history import History
 from sealrun.learner.outputs import Arguments
-from sealrun.learner.probation import Probation
 from sealrun.learner.records import Step
 from sealrun.learner.settings import Settings
 from sealrun.learner.trigger import Decision
 
 
-def lay_out(decision: Decision, settings: Settings, history: History, probation: Probation) -> list[Step]:
+def lay_out(decision: Decision, settings: Settings, history: History, aside: list[int], trial: list[int]) -> list[Step]:
     """The steps, each after all that it needs. Every kind of round has one step named "conclude"."""
     if decision.kind == "baseline":
         steps = _chain([], freeze="freeze", export="export_base", evaluate="evaluate_base", conclude="establish")
     elif decision.kind == "monitor":
         steps = _chain([], draw="draw", evaluate="evaluate_monitored", conclude="flag_drop")
     else:
-        steps = _candidates(decision.number, settings, history, probation) + _judgement(settings)
+        steps = _candidates(decision, settings, history, _variants(aside, trial)) + _judgement(settings)
     for name, source in (("generator", settings.generator), ("teacher", settings.teacher)):
         if source and source.rows:
             last = "mine" if any(step.name == "mine" for step in steps) else "conclude"
@@ -25,18 +24,18 @@ def lay_out(decision: Decision, settings: Settings, history: History, probation:
     return steps
 
 
-def _candidates(number: int, settings: Settings, history: History, probation: Probation) -> list[Step]:
-    strategies = settings.strategies_of(number)
+def _candidates(decision: Decision, settings: Settings, history: History, variants: list[Arguments]) -> list[Step]:
+    strategies = settings.strategies_of(decision.retried.first_try if decision.retried else decision.number)
     steps = [
         Step(f"fetch-{source}", "fetch", [], Arguments(source=source, rows=rows))
         for source in ("generator", "teacher")
-        if (rows := max(strategy.needs.get(source, 0) for strategy in strategies))
+        if (rows := max(strategy.needs.get(source, 0) for strategy in strategies)) and not decision.retried
     ]
     assert history.champion is not None
     if any(strategy.uses_mining for strategy in strategies) and not history.mined(history.champion.sequence):
         steps.append(Step("mine-first", "mine", [step.name for step in steps]))
     gathered, scored = [step.name for step in steps], []
-    for strategy, variant in product(strategies, _variants(probation, number)):
+    for strategy, variant in product(strategies, variants):
         rows_of, build = variant.but(strategy=strategy.label), f"build-{strategy.label}{variant.variant}"
         steps.append(Step(build, "build", gathered, rows_of))
         for index, values in enumerate(settings.grid, 1):
@@ -48,9 +47,8 @@ def _candidates(number: int, settings: Settings, history: History, probation: Pr
     return [*steps, *_chain(scored, select="select", draw="draw")]
 
 
-def _variants(probation: Probation, number: int) -> list[Arguments]:
+def _variants(aside: list[int], trial: list[int]) -> list[Arguments]:
     """The batches as they stand, and if some are on trial, with those the other way."""
-    aside, trial = probation.aside, probation.trial(number)
     other = Arguments(variant=".with" if set(trial) <= set(aside) else ".without", without=sorted({*aside} ^ {*trial}))
     return [Arguments(without=aside) if aside else Arguments(), *([other] if trial else [])]
 

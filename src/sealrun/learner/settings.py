@@ -5,22 +5,28 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from sealrun.data.tools import load_tools
 from sealrun.errors import InputError
 from sealrun.learner.addresses import database_url, harmless_server, server_url
+from sealrun.plans.difference import differences
 from sealrun.plans.documents import Overrides, override, read_document, validate
 from sealrun.plans.methods.table import methods_where, spec_of
 from sealrun.plans.recipe import Recipe
 from sealrun.scoring.scorers import code_hash
 from sealrun.settings import CodeName, Count, LocalPath, Name, NonNegative, Positive, Section, Text
-from sealrun.storage import Json
+from sealrun.storage import Json, hash_value
 from sealrun.usercode import UserFunction
 
 MAX_CANDIDATES = 64
+_NOT_OF_A_CANDIDATE: Any = {
+    **dict.fromkeys(("dataset", "output_dir", "checkpoint", "slurm"), True),
+    "data": {"tools", "columns", "encoding", "duplicates", "overlong"},
+}
+"""The keys of a recipe that the learner sets itself, or that cannot change any weights."""
 SourceName = Literal["generator", "teacher"]
 
 
@@ -126,11 +132,17 @@ class Serve(Section):
     api_key_env: Variable | None = None
 
 
+class OtherRole(Section):
+    role: Text
+    password_env: Variable | None = None
+
+
 class Settings(Section):
     schema_version: Annotated[int, Field(ge=1, le=1)] = 1
     recipe: LocalPath
     home: LocalPath
     database: str | None = None
+    privacy: OtherRole | None = None
     lease_seconds: Annotated[Positive, Field(ge=1)] = 60.0
     scorer: CodeName
     max_new_tokens: Count | None = None
@@ -157,11 +169,12 @@ class Settings(Section):
     def _is_postgresql(cls, url: object) -> str | None:
         return None if url is None else database_url(str(url))
 
-    @field_validator("teacher", "serve", mode="before")
+    @field_validator("teacher", "serve", "privacy", mode="before")
     @classmethod
-    def _is_a_section(cls, value: object) -> object:
+    def _is_a_section(cls, value: object, info: ValidationInfo) -> object:
         if isinstance(value, str | list):
-            raise ValueError("it must hold keys with values, such as url and model.")
+            keys = "role and password_env" if info.field_name == "privacy" else "url and model"
+            raise ValueError(f"it must hold keys with values, such as {keys}.")
         return value
 
     @model_validator(mode="after")
@@ -208,6 +221,12 @@ class Settings(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _has_roles(self, info: ValidationInfo) -> Self:
+        if self.privacy and not self.database and info.context is not None:  # a snapshot holds no database
+            raise ValueError("privacy.role names a PostgreSQL role, and this learner uses SQLite. Remove privacy.")
+        return self
+
     def strategies_of(self, number: int) -> list[Strategy]:
         return [strategy for strategy in self.strategies if strategy.serves(number)]
 
@@ -234,6 +253,16 @@ class Snapshot:
 
     def scorer_of(self, holdout: str) -> str:
         return self.settings.holdouts.sanity_scorer if holdout == "sanity" else self.settings.scorer
+
+    def changes_since(self, earlier: Self) -> list[str]:
+        """Those that can give other candidates on the same rows."""
+
+        def decisive(snapshot: Self) -> Json:
+            recipe = snapshot.recipe.model_dump(mode="json", exclude=_NOT_OF_A_CANDIDATE)
+            learner = snapshot.settings.model_dump(mode="json", include={"strategies", "search", "mining"})
+            return recipe | learner | {"tools_sha256": hash_value(repr(snapshot.tools))}
+
+        return differences(decisive(earlier), decisive(self))
 
     def require_same_code(self, name: str) -> None:
         if code_hash(name) != self.code.get(name):

@@ -1,20 +1,22 @@
 """Gets rows from the user's generator or from the teacher."""
 
+import inspect
 import itertools
 import sys
 from contextlib import redirect_stdout
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from sealrun.errors import SealrunError
 from sealrun.learner import pool
 from sealrun.learner.chat import Server
 from sealrun.learner.curation import Curator, Delivery
-from sealrun.learner.settings import Snapshot
+from sealrun.learner.settings import Holdouts, Snapshot
 from sealrun.learner.store import Store
 from sealrun.learner.teacher import ask_teacher
 from sealrun.storage import Json, derive_seed
-from sealrun.usercode import UserFunction
+from sealrun.usercode import LoadedFunction, UserFunction
 
 
 def fetch_rows(store: Store, snapshot: Snapshot, origin: str, count: int) -> Delivery:
@@ -28,12 +30,30 @@ def fetch_rows(store: Store, snapshot: Snapshot, origin: str, count: int) -> Del
     assert origin == "generator" and settings.generator
     name = settings.generator.function
     snapshot.require_same_code(name)
-    arguments = {"count": count, "batch": batch, "seed": seed, "tools": deepcopy(snapshot.tools)}
-    return Delivery(curator.parse(_generate(UserFunction.named(name), arguments), origin), name)
-
-
-def _generate(generator: UserFunction, arguments: Json) -> list[Any]:
+    generator, arrivals = UserFunction.named(name), []
     loaded = generator.load(SealrunError)
+    arguments = {"count": count, "batch": batch, "seed": seed, "tools": deepcopy(snapshot.tools), "split": "any"}
+    if "split" not in inspect.signature(loaded.function).parameters:
+        return Delivery(curator.parse(_generate(generator, loaded, arguments), origin), name)
+    for split, rows in _splits(store, settings.holdouts, count).items():
+        own = {"count": rows, "seed": derive_seed(seed, split) % 2**31, "split": split}
+        records = _generate(generator, loaded, deepcopy(arguments) | own)
+        arrivals += [replace(row, split=split) for row in curator.parse(records, f"{origin} ({split})")]
+    return Delivery(arrivals, name)
+
+
+def _splits(store: Store, sizes: Holdouts, count: int) -> dict[str, int]:
+    """The rows to ask for. Until the baseline, what the dev and test sets lack comes on top, and first."""
+    with store.reading() as db:
+        waiting = {} if pool.is_frozen(db) else pool.WAITING
+        wanted = {name: getattr(sizes, name) - len(pool.usable(db, part)) for name, part in waiting.items()}
+    reserve = round(count * sizes.reserve_share)
+    return {
+        split: rows for split, rows in (wanted | {"reserve": reserve, "train": count - reserve}).items() if rows > 0
+    }
+
+
+def _generate(generator: UserFunction, loaded: LoadedFunction, arguments: Json) -> list[Any]:
     with generator.in_time(), redirect_stdout(sys.stderr):
         try:
             rows = loaded.function(**loaded.accepted(arguments))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from sealrun.errors import SealrunError
@@ -36,7 +37,9 @@ class Status:
         rows = dict.fromkeys(("train", "reserve", *pool.HOLDOUTS, "refused", "withdrawn"), 0)
         for batch in self.batches:
             for part, count in batch.parts.items():
-                rows["withdrawn" if batch.withdrawn and part in ("train", "reserve") else part] += count
+                is_withdrawn = batch.withdrawn and part not in (*pool.HOLDOUTS, "refused")
+                key = "withdrawn" if is_withdrawn else part
+                rows[key] = rows.get(key, 0) + count
         return rows
 
 
@@ -63,10 +66,15 @@ def learner_status(path: Path) -> Json:
         "risk": {"decisions": len(history.decisions), "false_promotion": accumulated_risk(history.decisions)},
         "rounds": [_round(round, history) for round in history.rounds],
         "pointer": [move.to_json() for move in history.moves],
+        "rollbacks": [
+            {"from_round": before.round, "round": move.round, "time": move.time}
+            for before, move in pairwise(history.moves)
+            if move.action == "rollback"
+        ],
         "rows": status.rows,
         "batches": [batch.to_json() | {"set_aside": batch.batch in status.aside} for batch in status.batches],
         "refusals": status.refusals,
-        "ticks": [tick.to_json() for tick in status.ticks],
+        "ticks": [tick.to_json() | {"privacy": tick.privacy.model_dump()} for tick in status.ticks],
     }
 
 
@@ -96,9 +104,11 @@ def _round(round: Round, history: History) -> Json:
         "kind": round.kind,
         "round": round.number,
         "attempt": round.attempt,
+        "retries": round.retries,
         "reason": round.reason,
         "status": round.status,
         "outcome": history.outcome(round),
+        "rolled_back": round.sequence in history.rolled_back,
         "verdict": round.conclusion and round.conclusion.reason,
         "scores": _scores(round),
         "trial": round.trial,

@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from sealrun.data.sources import find_files
-from sealrun.errors import SealrunError
+from sealrun.errors import InputError, SealrunError
 from sealrun.learner import pointer, pool
 from sealrun.learner.history import History
-from sealrun.learner.home import make_home, private_files
+from sealrun.learner.home import find_home, make_home, private_files
 from sealrun.learner.intake import take_in_recipe
-from sealrun.learner.privacy import check_privacy
+from sealrun.learner.privacy import check_privacy, try_as_other_role
 from sealrun.learner.probation import Probation
 from sealrun.learner.records import Round, Tick, append, get_snapshot, last_round, last_ticks, put_snapshot
 from sealrun.learner.rounds import lay_out
 from sealrun.learner.settings import Settings, Snapshot, read_settings, take_snapshot
 from sealrun.learner.store import ROUNDS, TICKS, Db, Store, Unreachable, next_number, now, open_store
-from sealrun.learner.trigger import Decision, decide
+from sealrun.learner.trigger import Decision, decide, decide_retry, round_to_retry
 from sealrun.operations.saved_models import pin_saved
 from sealrun.operations.starts import with_model
 from sealrun.operations.steps import keep_copy, step_model
@@ -33,14 +33,18 @@ def tick(
     path: Path,
     overrides: Overrides | None = None,
     *,
+    retry: bool = False,
     max_steps: int | None = None,
     stop: threading.Event | None = None,
     say: Say = lambda message: None,
 ) -> Json:
+    """With `retry`, it trains on the last training round's rows again, whatever is due."""
+    if retry:
+        find_home(path)  # a learner that has not started gets no home from this
     snapshot, stop = _read_learner(path, overrides), stop or threading.Event()
     settings = snapshot.settings
     with open_store(make_home(settings)) as store:
-        record = begin_tick(store, snapshot, path, say)
+        record = begin_tick(store, snapshot, path, say, retry=retry)
         assert record is not None
         result = record.model_dump(include={"tick", "kind", "round", "reason"})
         result |= {"promoted": False, "status": "completed", "outcome": None, "verdict": None}
@@ -96,7 +100,9 @@ def work(
     return {"status": "stopped", "steps": worker.steps_done}
 
 
-def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: float | None = None) -> Tick | None:
+def begin_tick(
+    store: Store, snapshot: Snapshot, path: Path, say: Say, slot: float | None = None, *, retry: bool = False
+) -> Tick | None:
     """Decides, opens the round and records the tick, in one transaction: two ticks at once make one round.
 
     A scheduled tick names the start of its interval, and is None if that interval has had its tick.
@@ -104,19 +110,19 @@ def begin_tick(store: Store, snapshot: Snapshot, path: Path, say: Say, slot: flo
     settings = snapshot.settings
     if first := take_in_recipe(store, snapshot):
         say(f"The recipe's dataset is batch 1: {first.accepted:,} rows accepted, {first.refused:,} refused.")
+    attempt = try_as_other_role(store, settings.privacy)  # it may take a while, in which others must be able to write
     with store.writing() as db:
         if slot and any(record.slot and record.slot >= slot for record in last_ticks(db, 20)):
             return None
-        privacy = check_privacy(db, store, path)
+        privacy = check_privacy(db, store, path, attempt)
         hashes, history = put_snapshot(db, snapshot), History.read(db)
         round = history.rounds[-1] if history.rounds and history.rounds[-1].status == "open" else None
+        if round and retry and not (round.retries and not _changes(db, snapshot, round)):
+            raise InputError(f"{round.id} is still open. Finish it with `sealrun learner tick`, and retry after that.")
         if round:
             decision = Decision(round.kind, round.number, f"{round.id} is still open. {round.reason}")
         else:
-            aside, unusable = history.probation(db).aside, history.unusable_reserve(hashes)
-            counts = pool.counts(db, history.seen_batch, settings.trigger.origins, aside, unusable)
-            failed = history.unfinished_draw(db, len(history.rounds) + 1, settings)
-            decision = decide(settings, history, counts, now(db), _kind_if_repeated(db, failed, hashes))
+            decision = _decide(db, snapshot, hashes, history, retry)
             round = None if decision.kind == "no_op" else _open_round(db, decision, settings, history, hashes)
         record = Tick(
             tick=next_number(db, TICKS.c.number),
@@ -161,17 +167,35 @@ def _with_settled_step(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, recipe=with_model(snapshot.recipe, folder))
 
 
-def _kind_if_repeated(db: Db, failed: Round | None, hashes: dict[str, str]) -> str | None:
-    """With more rows or another recipe, a fresh attempt would come to another candidate."""
-    if failed and (failed.through_batch, failed.snapshot["recipe"]) == (pool.last_batch(db), hashes["recipe"]):
-        return failed.kind
-    return None
+def _decide(db: Db, snapshot: Snapshot, hashes: dict[str, str], history: History, retry: bool) -> Decision:
+    settings, retried = snapshot.settings, round_to_retry(history) if retry else None
+    aside = retried.aside if retried else history.probation(db).aside
+    counts = pool.counts(db, history.seen_batch, settings.trigger.origins, aside, history.unusable_reserve(hashes))
+    failed = history.unfinished_draw(db, len(history.rounds) + 1, settings)
+    # With other rows or another recipe, a fresh attempt would come to another candidate than the failed one.
+    same = history.seen_batch if retry else pool.last_batch(db), hashes["recipe"]
+    has_rows = failed.kind if failed and (failed.through_batch, failed.snapshot["recipe"]) == same else None
+    if retried:
+        return decide_retry(settings, history, counts, _changes(db, snapshot, retried), has_rows)
+    decision = decide(settings, history, counts, now(db), has_rows)
+    last = history.trainings[-1] if history.trainings and not history.awaiting else None
+    if decision.kind == "no_op" and last and last.sequence not in history.lineage and _changes(db, snapshot, last):
+        hint = f"The recipe has changed since round {last.number}: `sealrun learner retry` trains on its rows again."
+        return replace(decision, reason=f"{decision.reason} {hint}")
+    return decision
+
+
+def _changes(db: Db, snapshot: Snapshot, since: Round) -> list[str]:
+    return snapshot.changes_since(get_snapshot(db, since.snapshot))
 
 
 def _open_round(db: Db, decision: Decision, settings: Settings, history: History, hashes: dict[str, str]) -> Round:
     last = history.rounds[-1] if history.rounds else None
     again = last and not last.conclusion and (last.kind, last.number) == (decision.kind, decision.number)
     probation = history.probation(db) if decision.kind == "training" else Probation()
+    aside, trial, retried = probation.aside, probation.trial(decision.number), decision.retried
+    if retried:
+        aside, trial = retried.aside, retried.trial
     round = Round(
         sequence=len(history.rounds) + 1,
         kind=decision.kind,
@@ -182,10 +206,11 @@ def _open_round(db: Db, decision: Decision, settings: Settings, history: History
         snapshot=hashes,
         pointer_version=history.version,
         champion=history.champion.sequence if history.champion else None,
-        through_batch=pool.last_batch(db),
-        aside=probation.aside,
-        trial=probation.trial(decision.number),
-        steps=lay_out(decision, settings, history, probation),
+        through_batch=history.seen_batch if retried else pool.last_batch(db),
+        aside=aside,
+        trial=trial,
+        retries=retried.first_try if retried else None,
+        steps=lay_out(decision, settings, history, aside, trial),
     )
     append(db, ROUNDS, round.to_json(), sequence=round.sequence)
     return round

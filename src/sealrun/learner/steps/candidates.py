@@ -36,7 +36,7 @@ def build(task: Task) -> Result:
     screen = Screen(task)
     records = screen.usable(stored, _start(task), "train", targets=not spec_of(task.snapshot.recipe).completion_room)
     mined = task.history.mined(task.round.champion)
-    chosen = training_set(strategy, list(records), known, mined, task.snapshot.recipe.seed, task.round.number)
+    chosen = training_set(strategy, list(records), known, mined, task.snapshot.recipe.seed, task.round.first_try)
     built = Built(
         **screen.outputs,
         rows=len(chosen),

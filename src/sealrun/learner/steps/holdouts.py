@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import asdict
+from itertools import chain, islice
 from typing import Any
 
 from sealrun.errors import SealrunError
@@ -23,6 +24,8 @@ def prepare_freeze(task: Task) -> Result:
     sizes, screen = task.settings.holdouts, Screen(task)
     with task.store.reading() as db:
         order, records = _free_rows(db), pool.in_use(db, "train")
+        made = {row: record for part in pool.WAITING.values() for row, record in pool.in_use(db, part).items()}
+    screen.usable(made, None, "test")
     screen.usable({row: records[row] for row in order if row in records}, None, "test", most=sizes.dev + sizes.test)
     if sizes.sanity is None:
         return Result(outputs=screen.outputs)
@@ -38,15 +41,20 @@ def freeze(db: Db, task: Task, result: Result) -> Json:
         if sanity := result.outputs.get("sanity"):
             _freeze_sanity(db, task, [Arrival(**line) for line in Lines(**sanity).read(task.home)])
         sizes, screened = task.settings.holdouts, Screened(**result.outputs)
-        free = _free_rows(db, set(screened.left_out))
-        if len(free) < sizes.dev + sizes.test:
+        left_out, chosen = set(screened.left_out), {}
+        free = iter(_free_rows(db, left_out))
+        for name, part in pool.WAITING.items():  # rows that were made for a set come first
+            made = (row.id for row in pool.usable(db, part) if row.id not in left_out)
+            chosen[name] = list(islice(chain(made, free), getattr(sizes, name)))
+        if (found := sum(map(len, chosen.values()))) < sizes.dev + sizes.test:
             problem = (
-                f"The dev and test sets need {sizes.dev + sizes.test:,} rows, and {len(free):,} can be held out. "
+                f"The dev and test sets need {sizes.dev + sizes.test:,} rows, and {found:,} can be held out. "
                 "Add rows, or lower holdouts.dev and holdouts.test."
             )
             raise SealrunError("\n".join([problem, *screened.reasons[:3]]))
-        pool.move(db, free[: sizes.dev], "dev")
-        pool.move(db, free[sizes.dev : sizes.dev + sizes.test], "test")
+        for name, rows in chosen.items():
+            pool.move(db, rows, name)
+        pool.move(db, [row.id for part in pool.WAITING.values() for row in pool.usable(db, part)], "reserve")
     sets = {part: pool.describe_holdout(db, part) for part in pool.FROZEN}
     return {part: found.to_json() for part, found in sets.items() if found.rows}
 
@@ -118,7 +126,7 @@ def _freeze_sanity(db: Db, task: Task, arrivals: list[Arrival]) -> None:
         refusal = row.refusal or ("its prompt repeats one of the sanity set" if row.prompt in prompts else None)
         placed.append((row, "refused" if refusal else "sanity", refusal))
         prompts.add(row.prompt)
-    others = [*pool.usable(db, "train"), *pool.usable(db, "reserve")]
+    others = [row for part in ("train", "reserve", *pool.WAITING.values()) for row in pool.usable(db, part)]
     clashing = (row.id for row in others if not prompts.isdisjoint([row.prompt, *row.earlier_prompts.split()]))
     pool.move(db, clashing, "refused", refusal="its prompt is in the sanity set")
     store_batch(db, placed, "sanity", str(task.settings.holdouts.sanity))
