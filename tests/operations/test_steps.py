@@ -205,7 +205,7 @@ def test_a_child_of_a_finished_runs_last_step_does_not_need_that_run(tmp_path, k
 
 def test_a_step_from_before_an_extension_is_the_model_that_it_was(tmp_path):
     first = train(write_recipe(tmp_path, checkpoint={"keep": 9}))
-    sealrun.train(write_recipe(tmp_path, checkpoint={"keep": 9}, training={"max_steps": 6}), extend=True)
+    command("train", write_recipe(tmp_path, checkpoint={"keep": 9}, training={"max_steps": 6}), "--extend")
     origin = pin(tmp_path / "run@4").origin
     assert (origin.plan_id, origin.weights_sha256) == (first["plan_id"], first["weights_sha256"])
 
