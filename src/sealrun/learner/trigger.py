@@ -89,7 +89,8 @@ def _first(settings: Settings, counts: Counts) -> Decision:
         reason = (
             f"The baseline waits: the dev and test sets need {holdouts.dev + holdouts.test:,} rows, and there are "
             f"{counts.train + counts.waiting:,} beside the reserve. "
-            f"Add about {math.ceil(missing / (1 - holdouts.reserve_share)):,} rows, or lower holdouts.dev and holdouts.test."
+            f"Add about {math.ceil(missing / (1 - holdouts.reserve_share)):,} rows, "
+            "or lower holdouts.dev and holdouts.test."
         )
         return Decision("no_op", 0, reason)
     return Decision("baseline", 0, "There is no champion yet.")
