@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -82,3 +84,34 @@ def test_bad_input_leaves_no_recipe(rows, model, complaint):
 def test_public_files_need_no_conversion(name, rows):
     result = init(SHARED_DATA / name / "train.jsonl", "--json").json
     assert result["rows"] + result["held_out_rows"] == rows
+
+
+TICKETS = (
+    '\ufeffTicket ID;Created;Customer Name;Subject;"Customer\'s\nMessage";Agent Reply ($);Priority\r\n'
+    + "".join(f'T-{n};1/2/2026;Ann;Login;"I cannot log in;\r\nit is try {n}.";Reset it.;High\r\n' for n in range(30))
+    + ";;;;;;\r\n"
+)
+
+
+@pytest.mark.parametrize("flags", [[], ["--column", "prompt=Mesage", "--column", "completion=agent_reply_($)"]])
+def test_unknown_columns_are_shown_once_with_flags_that_work_when_pasted(flags):
+    Path("tickets.csv").write_bytes(TICKETS.encode())
+    message = init("tickets.csv", *flags, status=2).stderr
+    assert message.count("tickets.csv") == 1 and len(message.splitlines()) == 10
+    assert re.search(r'"Priority" +"High"', message)
+    assert init("tickets.csv", *shlex.split(message.splitlines()[-1]), "--json").json["rows"] == 27
+    example = command("inspect", "recipe.yaml", "--json").json["examples"][0]
+    assert "I cannot log in" in example["text"] and example["trained_text"] == "Reset it.<|im_end|>"
+
+
+def test_any_key_of_a_recipe_can_be_set():
+    init(
+        write_rows(Path("train.jsonl"), sums(20) * 2), "--set", "training.max_steps=2", "--set", "data.duplicates=drop"
+    )
+    planned = plan(Path("recipe.yaml"))
+    assert (planned.total_updates, planned.rows + planned.evaluation.rows) == (2, 20)
+    assert "b.yaml: seed is -1" in init("train.jsonl", "b.yaml", "--set", "seed=-1", status=2).stderr
+
+
+def test_init_says_what_it_needs():
+    assert "--from FILE" in command("init", "--model", "a/b", status=2).stderr

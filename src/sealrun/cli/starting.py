@@ -12,6 +12,8 @@ import typer
 
 from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
 from sealrun.cli.output import JsonFlag, SetOption, printable, say_notes, show
+from sealrun.cli.porting import describe_port
+from sealrun.errors import InputError
 from sealrun.storage import Json
 
 commands = typer.Typer()
@@ -21,9 +23,14 @@ _BAR_WIDTH = 40
 
 @commands.command()
 def init(
-    model: Annotated[str, typer.Option(metavar="NAME", help="A Hub name[@revision], a folder, or a finished run.")],
-    data: Annotated[Path, typer.Option(metavar="FILE", help="The rows to train on: a file or a glob.")],
     recipe: Annotated[Path, typer.Argument(metavar="[RECIPE]", help="The file to write.")] = Path("recipe.yaml"),
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Hub name[@revision], a folder, or a run.")
+    ] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The rows to train on: a file or a glob.")] = None,
+    configuration: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="A TRL, Axolotl or LLaMA-Factory file to port.")
+    ] = None,
     tools: ToolsOption = None,
     system: SystemOption = None,
     column: ColumnOption = None,
@@ -31,11 +38,17 @@ def init(
     allow_download: DownloadFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a commented recipe for a model and a data file."""
+    """Write a commented recipe for a model and a data file, or from another trainer's configuration."""
+    from sealrun.operations.porting.command import port
     from sealrun.operations.starter import init
 
     changes = data_overrides(tools, system, column, overrides)
-    result = init(model, data, recipe, overrides=changes, allow_download=allow_download)
+    if configuration:
+        result = port(configuration, recipe, model=model, data=data, overrides=changes, allow_download=allow_download)
+    elif model and data:
+        result = init(model, data, recipe, overrides=changes, allow_download=allow_download)
+    else:
+        raise InputError("init needs both --model NAME and --data FILE, or --from FILE to port a configuration.")
     say_notes(result["notes"])
     show(result, as_json, _describe_recipe)
 
@@ -58,6 +71,10 @@ def inspect(
 
 
 def _describe_recipe(result: Json) -> Iterator[str]:
+    if "from" in result:
+        yield from describe_port(result)
+    if result["plan_id"] is None:
+        return
     yield (
         f"Wrote {result['recipe']}: {result['rows']:,} rows to train on, {result['held_out_rows']:,} held out, "
         f"{result['total_updates']:,} updates."

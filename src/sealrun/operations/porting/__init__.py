@@ -1,0 +1,1 @@
+"""`init --from`: turns a configuration of TRL, Axolotl or LLaMA-Factory into a recipe."""
