@@ -2,15 +2,18 @@
 
 import json
 import shutil
+import signal
 import tarfile
 from pathlib import Path
 
 import pytest
 from support.pretraining import pretrain_recipe
+from support.processes import Command
 from support.processes import sealrun as command
 from support.recipes import grpo_recipe, sums, write_recipe, write_rows
 from support.speech import write_speech_recipe
 from support.tiny import save_tiny_model, tiny_tokenizer
+from support.trainers import make_trainer
 
 import sealrun
 from sealrun.errors import InputError, SealrunError
@@ -216,6 +219,31 @@ def test_a_speech_checkpoint_speaks_and_a_recipe_is_written_for_a_step(run, tmp_
     assert (tmp_path / "said.wav").stat().st_size > 44
     made = init(f"{run}@best", run.with_name("train.jsonl"), run.with_name("next.yaml"))
     assert sealrun.plan(made["recipe"])["lineage"][0]["step"] == 2
+
+
+def test_a_trainers_checkpoint_is_used_as_it_is_and_refused_as_a_start(tmp_path):
+    trainer = make_trainer(tmp_path / "own", max_steps=3)
+    trainer.processing_class = tiny_tokenizer()
+    sealrun.SealCallback(trainer)
+    trainer.train()
+    assert pin(tmp_path / "own@2").folder == tmp_path / "own/_sealed/checkpoints/step-00000002"
+    assert sealrun.evaluate(tmp_path / "own@2", write_rows(tmp_path / "dev.jsonl", sums(2)))["loss"] > 0
+    with pytest.raises(InputError, match=r"Copy \S*step-00000002 to a folder of its own"):
+        sealrun.plan(write_recipe(tmp_path, model="own@2"))
+
+
+@pytest.mark.slow
+def test_the_last_step_of_a_run_that_is_training_and_pruning_is_one_of_its_models(tmp_path):
+    keys = {"training": {"max_steps": 10_000, "lr_scheduler_type": "constant"}}
+    running = Command("train", write_recipe(tmp_path, checkpoint={"every_steps": 5, "keep": 1}, **keys))
+    try:
+        running.wait_until(lambda: any(tmp_path.glob("run/seals/step-*")))
+        found = [pin(tmp_path / "run@last").origin for _ in range(5)]
+        assert running.status is None
+    finally:
+        running.send(signal.SIGKILL)
+    train(write_recipe(tmp_path, "again", **keys), pause_after=found[-1].step)
+    assert found[-1].weights_sha256 == pin(tmp_path / "again@last").origin.weights_sha256
 
 
 def test_naming_another_step_is_another_plan(run):
