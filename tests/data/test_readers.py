@@ -164,11 +164,10 @@ def test_errors_name_file_line_field_and_remedy_for_many_rows_at_once(refusal):
     rows = [{"prompt": f"q{n}", "completion": "a"} for n in range(100)]
     for row in rows[50:75]:
         row["completion"] = " "
-    message = refusal(rows).splitlines()
-    assert message[:20] == [
-        f"train.jsonl, line {line}: completion is blank. Fill it in, or leave the row out." for line in range(51, 71)
-    ]
-    assert message[20:] == ["5 more rows have problems too."]
+    assert refusal(rows) == (
+        "train.jsonl, line 51: completion is blank. Fill it in, or leave the row out. "
+        f"(24 more rows too: {', '.join(map(str, range(52, 71)))}, …)"
+    )
 
 
 GOOD = '{"prompt": "a", "completion": "b"}'

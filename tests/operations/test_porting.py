@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
@@ -342,3 +343,12 @@ def test_no_secret_is_shown_or_written_and_the_files_text_stays_text():
 def test_an_earlier_output_folder_is_left_alone():
     Path("saves/checkpoint-5").mkdir(parents=True)
     assert Path(ported(FACTORY | {"output_dir": "saves"})["read"].output_dir) == Path.cwd() / "runs/recipe"
+
+
+@pytest.mark.parametrize(("theirs", "tool"), [(TRL, "TRL"), (AXOLOTL, "Axolotl"), (FACTORY, "LLaMA-Factory")])
+@pytest.mark.parametrize("verb", ["plan", "train"])
+def test_a_whole_configuration_given_as_a_recipe_gets_one_line_with_a_command_that_works(theirs, tool, verb):
+    name = write(theirs | {"learning_rate": 1e-4, "output_dir": "out"}, "their file.yml")
+    (line,) = command(verb, name, status=2).stderr.splitlines()
+    assert f"a configuration for {tool}" in line
+    assert command(*shlex.split(line.partition("run: sealrun ")[2]), "--json").json["plan_id"]

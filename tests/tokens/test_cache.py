@@ -142,9 +142,8 @@ def test_twenty_refused_rows_are_named_at_once_and_nothing_is_cached(tmp_path, c
     rows = dataset(tmp_path, [{"prompt": f"{n}<|im_end|>", "completion": "a"} for n in range(23)])
     with pytest.raises(InputError) as error:
         unlimited(rows, Renderer(family_tokenizer("smollm2")))
-    *lines, last = str(error.value).splitlines()
-    assert (len(lines), last) == (20, "3 more rows have problems too.")
-    assert "line 20: message 1 holds" in lines[-1]
+    (line,) = str(error.value).splitlines()
+    assert "line 1: message 1 holds" in line and "(22 more rows too: 2, 3, " in line and line.endswith("19, 20, …)")
     assert not [path for path in cache.iterdir() if path.is_dir()]
 
 

@@ -78,7 +78,7 @@ def validate(schema: type[S], document: Json, path: Path) -> S:
     try:
         return schema.model_validate(document, context={"base": path.absolute().parent})
     except ValidationError as error:
-        raise InputError("\n".join(f"{path}: {line}" for line in explain(error, schema))) from error
+        raise InputError("\n".join(f"{path}: {line}" for line in explain(error, schema, path))) from error
 
 
 def read_stored(schema: type[S], path: Path, newest_format: int) -> S:
