@@ -330,6 +330,13 @@ def test_the_command_line_overrides_and_fills_in():
     assert ported({"learning_rate": 1e-4}, "--model", "./model", "--data", "train.jsonl")["rows"] == 40
 
 
+def test_column_flags_go_to_the_dataset_whose_columns_are_unknown():
+    theirs = AXOLOTL | {"datasets": [{"path": "train.jsonl"}, {"path": "data/faq.jsonl"}]}
+    flags = ported(theirs, status=2)["error"].splitlines()[-1].split()
+    assert flags == ["--column", "prompt=Q", "--column", "completion=A"]
+    assert ported(theirs, *flags)["rows"] == 60
+
+
 def test_no_secret_is_shown_or_written_and_the_files_text_stays_text():
     theirs = {"hub_token": "s3cret", "comet_api_key": "s3cret", "my_key": "s3cret", "a\nseed: 1 \x1b[2J": 1}
     theirs |= {"datasets": [{"path": "https://me:s3cret@example.com/a.jsonl?key=s3cret"}], "default_system": "a\n# b"}

@@ -42,7 +42,7 @@ def test_few_rows_and_repeated_prompts_plan_too(rows):
 
 def test_other_column_names_are_mapped():
     Path("qa.csv").write_bytes(b"\xef\xbb\xbfQuestion,Answer\r\n1+1,2\r\n")
-    init("qa.csv")
+    assert 'the prompt is "Question", the completion is "Answer"' in init("qa.csv").stdout
     assert plan(Path("recipe.yaml")).recipe.data.columns == {"prompt": "Question", "completion": "Answer"}
 
 

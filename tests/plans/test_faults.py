@@ -16,6 +16,8 @@ import pytest
         ("lora: {rank: 4}", 'Did you mean "lora.r"?'),
         ("lora: {bias: none}", "trains no biases"),
         ("checkpoint: {total_limit: 2}", 'Did you mean "checkpoint.keep"?'),
+        ("evaluation: {datasets: a.jsonl}", 'Did you mean "dataset"?'),
+        ("evaluation: {split: 0.1, max_row: 1}", 'Did you mean "max_rows"?'),
         ("training: {zebra: 1}", "docs/recipe.md lists"),
         ("lora: {zebra: 1}", "Choose from: alpha, dropout"),
     ],

@@ -19,7 +19,7 @@ def describe_port(result: Json) -> Iterator[str]:
     absent = [line for line in result["no_equivalent"] if not line["changes_training"]]
     differing = [line for line in result["no_equivalent"] if line["changes_training"]]
     sections = {
-        "Mapped": [f"  {', '.join(line['keys']):<28} -> {ours(line)}" for line in result["mapped"]],
+        "Mapped": [_wrapped(f"{', '.join(line['keys']):<28} -> {ours(line)}") for line in result["mapped"]],
         f"Not in the file, and set to do as {result['tool']} does": [f"  {ours(line)}" for line in result["defaults"]],
         "Not needed here": _by_reason(result["not_needed"], "key", "  "),
         "No equivalent, and the model learns the same": _by_reason(absent, "key", "  "),
@@ -40,5 +40,8 @@ def _by_reason(lines: list[Json], name: str, mark: str) -> list[str]:
     reasons: dict[str, list[str]] = {}
     for line in lines:
         reasons.setdefault(line["why"], []).append(line[name])
-    wrap = textwrap.TextWrapper(_WIDTH, mark, "      ", break_long_words=False, break_on_hyphens=False)
-    return [wrap.fill(f"{', '.join(names)}  --  {why}.") for why, names in reasons.items()]
+    return [_wrapped(f"{', '.join(names)}  --  {why}.", mark) for why, names in reasons.items()]
+
+
+def _wrapped(text: str, mark: str = "  ") -> str:
+    return textwrap.TextWrapper(_WIDTH, mark, "      ", break_long_words=False, break_on_hyphens=False).fill(text)

@@ -79,6 +79,8 @@ def _describe_recipe(result: Json) -> Iterator[str]:
         f"Wrote {result['recipe']}: {result['rows']:,} rows to train on, {result['held_out_rows']:,} held out, "
         f"{result['total_updates']:,} updates."
     )
+    if columns := result["columns"]:
+        yield "Columns: " + ", ".join(f'the {ours} is "{theirs}"' for ours, theirs in columns.items()) + "."
     yield "Next: sealrun inspect {0}, then sealrun train {0}".format(shlex.quote(result["recipe"]))
 
 

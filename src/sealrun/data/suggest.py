@@ -35,10 +35,6 @@ _WORDS = {
 _MOST_COLUMNS_SHOWN = 40
 
 
-class UnknownColumns(InputError):
-    """The user must say which columns to train on."""
-
-
 @dataclass(frozen=True)
 class Suggestion:
     data: Json
@@ -69,7 +65,7 @@ def training_columns(source: Source, settings: DataSettings) -> dict[str, str]:
     has_both = names & {"prompt", "instruction"} and names & {"completion", "output"}
     is_misnamed = given.keys() - {*TRAINING.columns} and not found.keys() & {*TRAINING.columns}
     if record and not (has_both or is_misnamed or names & {"messages", "conversations", "chosen", "preferred_output"}):
-        raise UnknownColumns(_ask_for_columns(find_files(source)[0][0].name, record, given, found))
+        raise InputError(_ask_for_columns(find_files(source)[0][0].name, record, given, found))
     return columns
 
 

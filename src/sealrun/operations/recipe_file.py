@@ -50,6 +50,7 @@ def summary(recipe: Path, planned: Plan | None) -> Json:
         "rows": planned and planned.rows,
         "held_out_rows": planned and (planned.evaluation.rows if planned.evaluation else 0),
         "total_updates": planned and planned.total_updates,
+        "columns": planned and planned.recipe.data.columns,
         "notes": planned.notes if planned else [],
     }
 

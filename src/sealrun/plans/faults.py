@@ -18,6 +18,8 @@ _KEY_FAULTS = ("extra_forbidden", "invalid_key")
 _PLAIN_TYPES = {"str", "int", "float", "bool", "constrained-str", "constrained-int", "constrained-float"}
 _THEIR_PREFIXES = {"evaluation": "eval_", "lora": "lora_", "checkpoint": "save_"}
 """Other tools have no sections, and begin a key's name with these."""
+_A_SLIP = 0.92
+"""A name this like one of its section's is misspelt, whatever it means elsewhere."""
 _MOST_CHOICES = 14
 _MOST_NAMED = 20
 _MANY_FOREIGN_KEYS = 5
@@ -50,8 +52,11 @@ def explain(error: ValidationError, schema: type[BaseModel], path: Path | None =
     foreign = [fault.key for fault in faults if fault.kind == "unknown" and "." not in fault.key]
     foreign = [key for key in foreign if _is_recipe(schema) and entry_for(key)]
     port = f"sealrun init --from {shlex.quote(str(path)) if path else 'FILE'}"
-    if len(foreign) > 2 and any(fault[:2] == ("missing", "model") for fault in faults):
-        tool = tool_of(next(fault["input"] for fault in error.errors() if fault["loc"] == ("model",)))
+    without_model = [
+        fault["input"] for fault in error.errors() if fault["type"] == "missing" and fault["loc"] == ("model",)
+    ]
+    if len(foreign) > 1 and without_model and not without_model[0].keys() & {"training", "lora"}:
+        tool = tool_of(without_model[0])
         yield f"this is a configuration for {tool}, and not a recipe. To write a recipe from it, run: {port}"
         return
     misspelt = {fault.meant.partition(".")[0] for fault in faults if fault.meant}
@@ -159,7 +164,7 @@ def _hint(key: str, name: str, known: list[str], keys: list[str], is_recipe: boo
     section = key.removesuffix(name).removesuffix(".")
     if "." in name and name in keys:
         return "", "In a file, write it as a key inside its section."
-    if "." not in section:
+    if "." not in section and not difflib.get_close_matches(name, known, cutoff=_A_SLIP):
         prefixed = entry_for(_THEIR_PREFIXES[section] + name) if section in _THEIR_PREFIXES else None
         if not prefixed and (same := [each for each in keys if each.rpartition(".")[2] == name]):
             return next((each for each in same if each.startswith("training.")), same[0]), ""

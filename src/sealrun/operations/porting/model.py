@@ -50,7 +50,7 @@ def settle_model(ledger: Ledger, name: str | None, allow_download: bool) -> list
     context, length = config.get("max_position_embeddings"), ledger.settings.get("training.max_length")
     is_stretched = config.get("rope_scaling") or config.get("rope_parameters", {}).get("factor")
     if context and length and isinstance(length.value, int) and length.value > context and not is_stretched:
-        ledger.set("training.max_length", context, length.keys, "the model's context is no longer")
+        ledger.set("training.max_length", context, length.keys, "lowered to the model's context")
     return absences
 
 

@@ -82,13 +82,8 @@ class Datasets:
 
     def _replace_with(self, path: str) -> None:
         """The file's names for the columns still hold, if these rows have them."""
-        first, new = self._peek(path), Rows(path, [])
-        fits = (
-            rows
-            for rows in self.training
-            if all(look_up(first, column_name(c)) is not None for c in rows.columns.values())
-        )
-        if old := next(fits, None) if first else next(iter(self.training), None):
+        new, is_here = Rows(path, []), bool(self._peek(path))
+        if old := next((rows for rows in self.training if not is_here or self._has(path, rows.columns)), None):
             new = replace(new, columns=old.columns, column_keys=old.column_keys, is_text=old.is_text)
         # Held-out rows that the file names by themselves stay; a split of the replaced dataset does not.
         splits = [rows for rows in self.held_out if "dataset_name" in rows.keys]
@@ -104,15 +99,21 @@ class Datasets:
             return {column_name(key): value for key, value in first_values(source, self.settings.encoding, 100).items()}
         return {}
 
+    def _has(self, source: Source, columns: dict[str, str]) -> bool:
+        first = self._peek(source)
+        return all(look_up(first, column_name(name)) is not None for name in columns.values())
+
     def _settle_columns(self, rows: Rows, shape: Any) -> None:
         columns = rows.columns
         if not shape:  # LLaMA-Factory's name for a document's text is that of an instruction
             columns = {"text": columns.get("text") or columns.get("instruction") or "text"}
         columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs and (ours != "text" or not shape)}
-        rows.columns = self.settings.columns or columns
-        if self.settings.columns:
+        rows.columns, given = columns, self.settings.columns
+        # Of several datasets, --column is for those that have its columns.
+        owners = [each for each in self.training + self.held_out if given and self._has(each.source, given)]
+        if given and (rows in owners or not owners):
             self.ledger.skip(rows.column_keys, "--column takes its place")
-            rows.column_keys = []
+            rows.columns, rows.column_keys = given, []
         if shape is TRAINING and self._peek(rows.source):
             rows.columns = training_columns(rows.source, self.settings.model_copy(update={"columns": rows.columns}))
 
