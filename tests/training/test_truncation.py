@@ -1,8 +1,11 @@
 import pytest
 from support.in_process import command
 from support.recipes import grpo_recipe, read_lines, training_lines, write_recipe, write_rows
+from support.sweeps import pretend, write_sweep
 
 import sealrun
+from sealrun.sweeps.launches import new_launch
+from sealrun.sweeps.planning import prepare
 
 ROOM = 48
 FITS = {"prompt": "fits", "completion": "1"}
@@ -101,3 +104,11 @@ def test_the_trl_engine_trains_the_same_cut_tokens(tmp_path):
         sealrun.train(cutting(tmp_path, [FITS, LONG_TARGET], engine, runtime={"engine": engine}))
     ours, theirs = (training_lines(tmp_path / engine)[0] for engine in ("sealrun", "trl"))
     assert theirs["tokens"] == ours["tokens"] and theirs["loss"] == pytest.approx(ours["loss"], rel=1e-5)
+
+
+def test_a_sweeps_audit_warns_that_validation_rows_were_cut(tmp_path):
+    sweep = prepare(path := write_sweep(tmp_path))
+    new_launch(sweep, sweep.cells).save(sweep)
+    for cell in sweep.cells:
+        pretend(sweep.plan(cell), eval_rows_truncated=1)
+    assert "Up to 1 validation rows were cut" in command("sweep", "audit", path).stdout

@@ -124,6 +124,8 @@ def _warnings(found: Findings) -> Iterator[str]:
         yield "The settings were measured on different validation data, so the ranking compares unlike things."
     if dropped := max((result.metrics.get("eval_rows_dropped") or 0 for _, result in sound), default=0):
         yield f"Up to {dropped:,.0f} validation rows were dropped as overlong, as data.overlong allows."
+    if cut := max((result.metrics.get("eval_rows_truncated") or 0 for _, result in sound), default=0):
+        yield f"Up to {cut:,.0f} validation rows were cut, so runs of unlike training.max_length compare unlike things."
     first: dict[str, Json] = {}
     for record, result in sound:
         # Another setting may rightly run another way, but the seeds of one should not.

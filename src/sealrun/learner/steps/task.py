@@ -71,9 +71,10 @@ class Task:
     def data_settings(self) -> DataSettings:
         """How stored rows are read: with the snapshot's tools, and with the repeats that weight a row.
 
-        Nobody is there to shorten an overlong row, so one is dropped, where it would otherwise fail every round.
+        Nobody is there to shorten an overlong row, so one is dropped or cut, or it would fail every round.
         """
-        own: Json = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "overlong": "drop", "tools": None}
+        own: Json = {"columns": {}, "encoding": "utf-8", "duplicates": "keep", "tools": None}
+        own["overlong"] = "truncate" if self.snapshot.recipe.data.overlong == "truncate" else "drop"
         if self.snapshot.tools:
             write_json(self.folder / "tools.json", self.snapshot.tools)
             own["tools"] = str(self.folder / "tools.json")
