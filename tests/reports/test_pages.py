@@ -85,6 +85,12 @@ def test_a_sweep_shows_its_ranking_maps_curves_differences_and_failures(tmp_path
     ranking = cells(part(page, "Ranking"))
     assert ranking[0][:3] == ["1", "0.01", MARKUP]
     assert [row[-1] for row in ranking] == ["winner", "too few seeds to tell", "worse", "worse", *["not ranked"] * 2]
+    winners = cells(part(page, "The winner's runs"))
+    best = [cell for cell in sweep.cells if list(cell.settings.values()) == [0.01, MARKUP]]
+    assert [row[:2] for row in winners] == [[str(sweep.folder(cell)), str(cell.seed)] for cell in best]
+    curves = part(page, "Curves")
+    assert curves.locator(".swatch").first.inner_text() == f"learning_rate=0.01, data.system={MARKUP}"
+    assert curves.get_by_role("img", name="loss", exact=True).locator('path[clip-path][style*="--line"]').count() == 4
     heat = part(page, "Heat maps")
     assert heat.locator("td.best").first.inner_text() == ranking[0][4]
     shades = [cell.evaluate("e => getComputedStyle(e).backgroundColor") for cell in heat.locator("td[style]").all()]

@@ -16,6 +16,7 @@ def test_no_value_in_a_record_gives_a_traceback_and_report_agrees_with_verify(tm
     for case in mutations(tmp_path / name, most=3):
         command("status", tmp_path)
         command("status", tmp_path, "--json")
+        assert ("DAMAGED" in command("status", tmp_path, tmp_path).stdout) == exit_status("verify", tmp_path), case
         assert exit_status("verify", tmp_path) == exit_status("report", tmp_path) < 2, case
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from sealrun.cli.output import JsonFlag, say, show
+from sealrun.cli.output import JsonFlag, say, say_notes, show
+from sealrun.cli.runs import require_paths
 from sealrun.cli.sweeps import GoalOption, Metric
-from sealrun.errors import InputError
+from sealrun.errors import InputError, counted
 from sealrun.storage import write_text
 
 commands = typer.Typer()
@@ -17,8 +18,11 @@ _REPORT = "report.html"
 
 @commands.command()
 def report(
-    path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A run, sweep, comparison, learner or CSV file of runs.")
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="PATH...", help="A run, several runs, a folder of runs, a sweep, comparison, learner or CSV file."
+        ),
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help=f"The page: {_REPORT} in PATH by default.")] = None,
     metric: Metric = None,
@@ -28,29 +32,46 @@ def report(
     """Write one self-contained HTML page."""
     from sealrun.learner.home import is_learner, private_files
 
+    path = paths[0]
     problems: list[str] = []
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not the name of a page. End it in .html.")
-    if path.suffix.lower() in (".csv", ".tsv") and not path.is_dir():
+    if len(paths) == 1 and path.suffix.lower() in (".csv", ".tsv") and not path.is_dir():
         from sealrun.reports.sweep import file_page
 
         html, default = file_page(path, metric, goal), Path(f"{path.stem}.html")
     elif metric or goal:
         raise InputError(f"--metric and --goal are for a CSV file of runs, and {path} is none. Leave them out.")
     else:
-        html, folder, problems = _page(path)
+        html, folder, problems = (None if paths[1:] else _page(path)) or _runs_page(paths, out)
         default = folder / _REPORT
     with private_files() if is_learner(path) else nullcontext():
         write_text(out or default, html)
     result = {"report": str(out or default)} | ({"status": "failed", "problems": problems} if problems else {})
     show(result, as_json, lambda result: [f"Wrote {result['report']}"])
     if problems:
-        say("\n  ".join([f"error: {path} fails verification, as the page says at its top:", *problems]))
+        subject = "a run" if paths[1:] else path
+        say("\n  ".join([f"error: {subject} fails verification, as the page says at its top:", *problems]))
         raise typer.Exit(1)
+    require_paths(paths)
 
 
-def _page(path: Path) -> tuple[str, Path, list[str]]:
-    """The page, the folder that it belongs in, and whatever there is not as it was sealed."""
+def _runs_page(paths: list[Path], out: Path | None) -> tuple[str, Path, list[str]]:
+    from sealrun.reports.overview import read_overview
+    from sealrun.reports.page import is_page
+    from sealrun.reports.runs import runs_page
+
+    folder = Path() if paths[1:] else paths[0]
+    if not out and (folder / _REPORT).exists() and not is_page(folder / _REPORT):  # this folder is not Sealrun's own
+        raise InputError(f"{folder / _REPORT} is not a page that Sealrun wrote. Name another file with --out.")
+    found = read_overview(paths, thorough=True)
+    say_notes(f"{path} {reason}, and is left out." for path, reason in found.left_out.items())
+    title = counted(len(found.runs), "run") if paths[1:] else folder.resolve().name
+    return runs_page(title, found), folder, found.problems
+
+
+def _page(path: Path) -> tuple[str, Path, list[str]] | None:
+    """The page, the folder that it belongs in, and whatever is not as it was sealed. None for any other folder."""
     from sealrun.learner.home import is_learner
     from sealrun.reports.comparison import comparison_page
     from sealrun.reports.run import run_page
@@ -73,7 +94,9 @@ def _page(path: Path) -> tuple[str, Path, list[str]]:
         from sealrun.reports.learner import learner_page
 
         return *learner_page(path), []
+    if path.is_dir():
+        return None
     raise InputError(
         f"{path} {'holds nothing to report on' if path.exists() else 'does not exist'}. Give the folder of a run, "
-        "a sweep or a comparison, a learner, or a CSV file of runs."
+        "a sweep or a comparison, a folder of runs, a learner, or a CSV file of runs."
     )

@@ -197,8 +197,13 @@ def with_cluster(run: Path, job_id: str) -> str:
     return submitted if number_of(submitted) == job_id else job_id
 
 
+def recorded_status(run: Path) -> Status:
+    """Without asking Slurm."""
+    return run_status(run, planned=_submission(run))
+
+
 def status_with_job(run: Path) -> Status:
-    return run_status(run, planned=_submission(run)).model_copy(update={"slurm": slurm_status(run)})
+    return recorded_status(run).model_copy(update={"slurm": slurm_status(run)})
 
 
 class SlurmHost(Host):

@@ -23,7 +23,11 @@ with needs_extra("report", "A report"):
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-_COLOURS = ["#1f5fa8", "#d9480f", "#23803f", "#8540a8", "#b87a00", "#0b8794", "#5b6673"]
+COLOURS = ["#1f5fa8", "#d9480f", "#23803f", "#8540a8", "#b87a00", "#0b8794", "#d6449b", "#6b4226"]
+_INK, _FAINT, _GREY, _GRID, _PAPER, _BAD = "#1c2530", "#5b6673", "#9aa4af", "#e9ecf0", "#ffffff", "#bb2d2d"
+_VARIABLES = {colour: f"line{place}" for place, colour in enumerate(COLOURS)}
+_VARIABLES |= {_INK: "ink", _FAINT: "faint", _GREY: "grey", _GRID: "grid", _PAPER: "paper", _BAD: "bad"}
+"""The name that page.css has for each colour, by which a chart follows a dark page."""
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sealrun",
@@ -31,11 +35,12 @@ _STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": "#9aa4af",
+    "axes.edgecolor": _GREY,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
     "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": "#e9ecf0",
+    "grid.color": _GRID,
 }
 
 
@@ -49,6 +54,10 @@ class Series:
     """With `low`, a band around the line."""
     joined: bool = True
     """False draws the points alone."""
+    colour: int | None = None
+    """Its place in COLOURS, if that is not its place in the chart."""
+    faint: bool = False
+    """Thin and grey, as one of a crowd."""
 
 
 @dataclass(frozen=True)
@@ -67,15 +76,21 @@ def line_chart(
     marks: Sequence[float] = (),
     spans: Sequence[tuple[str, float, float]] = (),
     ticks: Sequence[str] | None = None,
+    logarithmic: bool = False,
+    legend: bool = True,
 ) -> Block:
     """`marks` are dashed vertical lines, `spans` are named ranges of x, and `ticks` name x = 0, 1, 2, ..."""
     if not (series := [line for line in series if line.x]):
         return None
     with _axes(5.4, 2.9) as axes:
-        handles = [_draw(axes, line, _COLOURS[place % len(_COLOURS)]) for place, line in enumerate(series)]
+        handles = [_draw(axes, line, place) for place, line in enumerate(series)]
+        if logarithmic:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
         crowded = any(len(name) > 70 * (end - start) / spans[-1][2] for name, start, end in spans)
         for place, (name, start, end) in enumerate(spans):
-            axes.axvspan(start, end, color="#1f5fa8", alpha=0.07 * (place % 2), linewidth=0)
+            axes.axvspan(start, end, color=COLOURS[0], alpha=0.07 * (place % 2), linewidth=0)
             top = axes.get_xaxis_transform()
             axes.text(
                 (start + end) / 2,
@@ -86,16 +101,16 @@ def line_chart(
                 ha="left" if crowded else "center",
                 va="bottom",
                 size=7.5,
-                color="#5b6673",
+                color=_FAINT,
             )
         for mark in marks:
-            axes.axvline(mark, color="#bb2d2d", linestyle="--", linewidth=0.9)
+            axes.axvline(mark, color=_BAD, linestyle="--", linewidth=0.9)
         if ticks is None:
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         else:
             slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 55 else {}
             axes.set_xticks(range(len(ticks)), [_short(tick, 24) for tick in ticks], **slanted)
-        if len(series) > 1:
+        if legend and len(series) > 1:
             axes.legend(handles, [_short(line.label, 40) for line in series], framealpha=0.85, edgecolor="none")
         axes.set_xlabel(_short(x_label, 70))
         return _block(title, axes)
@@ -112,11 +127,11 @@ def interval_chart(title: str, x_label: str, estimates: Sequence[Estimate]) -> B
             low, high = estimate.low, estimate.high
             # Equal differences give an interval of no width, which proves nothing.
             clear = low is not None and high is not None and low * high > 0 and not math.isclose(low, high)
-            colour = _COLOURS[0] if clear else "#8a949f"
+            colour = COLOURS[0] if clear else _GREY
             if low is not None and high is not None:
                 axes.plot([low, high], [place, place], color=colour, linewidth=1.6)
             axes.plot(estimate.value, place, "o", color=colour, markersize=4.5)
-        axes.axvline(0, color="#1c2530", linewidth=0.9)
+        axes.axvline(0, color=_INK, linewidth=0.9)
         axes.set_yticks(range(len(labels)), labels)
         axes.set_ylim(len(labels) - 0.4, -0.6)
         axes.set_xlabel(_short(x_label, 70))
@@ -166,11 +181,12 @@ def _axes(width: float, height: float) -> Iterator[Axes]:
         yield Figure(figsize=(width, height), layout="constrained").subplots()
 
 
-def _draw(axes: Axes, line: Series, colour: str) -> Any:
+def _draw(axes: Axes, line: Series, place: int) -> Any:
+    colour = _GREY if line.faint else COLOURS[(place if line.colour is None else line.colour) % len(COLOURS)]
     if line.low is not None and line.high is not None:
         axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.16, linewidth=0)
-    marker = "o" if len(line.x) <= 40 or not line.joined else ""
-    width, opacity = (1.4, 1) if line.joined else (0, 0.7)
+    marker = "o" if (len(line.x) <= 40 and not line.faint) or not line.joined else ""
+    width, opacity = (0, 0.7) if not line.joined else (0.6, 0.5) if line.faint else (1.4, 1)
     return axes.plot(line.x, line.y, color=colour, linewidth=width, alpha=opacity, marker=marker, markersize=3.5)[0]
 
 
@@ -181,8 +197,12 @@ def _block(title: str, axes: Axes) -> Markup:
     _, opening, rest = re.split(r"(<svg [^>]*>)", file.getvalue(), maxsplit=1)
     # Inside HTML the namespaces are implied, and the groups' ids would repeat from chart to chart.
     size = Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", opening).removesuffix(">"))
-    drawing = Markup(re.sub(r'<g id="[^"]*"', "<g", rest))
+    drawing = Markup(re.sub("<[^>]*>", _with_variables, re.sub(r'<g id="[^"]*"', "<g", rest)))
     return _figure(title, Markup('{} role="img" aria-label="{}">{}').format(size, title, drawing))
+
+
+def _with_variables(tag: re.Match[str]) -> str:
+    return re.sub(f"(?<=: )({'|'.join(_VARIABLES)})", lambda colour: f"var(--{_VARIABLES[colour[0]]})", tag[0])
 
 
 def _figure(title: str, content: Markup) -> Markup:

@@ -5,7 +5,8 @@ from pathlib import Path
 from sealrun.errors import InputError
 from sealrun.reports.charts import Estimate, interval_chart
 from sealrun.reports.page import code, folded, interval, notice, page, paragraph, section, table, tiles
-from sealrun.reports.sweep import short_labels, short_names
+from sealrun.reports.settings import short_names
+from sealrun.reports.sweep import short_labels
 from sealrun.storage import Json, read_json
 from sealrun.sweeps.frozen import FORMAT
 from sealrun.sweeps.records import TOO_FEW, describe, spell

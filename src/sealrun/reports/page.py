@@ -37,9 +37,18 @@ def page(kind: str, title: str, *blocks: Block) -> str:
     return html.encode(errors="replace").decode()  # JSON and file names can hold lone surrogates
 
 
+def is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'<meta name="generator" content="Sealrun">' in file.read(1000)
+
+
 def section(title: str, *blocks: Block) -> Block:
     """A section with no blocks is left out."""
     return Markup("<section><h2>{}</h2>\n{}</section>").format(title, _join(blocks)) if any(blocks) else None
+
+
+def heading(text: str) -> Markup:
+    return Markup("<h3>{}</h3>").format(text)
 
 
 def paragraph(text: str) -> Markup:
@@ -79,6 +88,24 @@ def side_by_side(*charts: Block) -> Block:
     return Markup('<div class="charts">{}</div>').format(_join(charts)) if any(charts) else None
 
 
+def card(title: str, detail: str, parts: Mapping[str, str | None]) -> Markup:
+    """Texts that keep their line breaks, each under its name. Those that are None are left out."""
+    frame = Markup('<figure class="card"><figcaption>{}</figcaption><p>{}</p>{}</figure>')
+    return frame.format(title, detail, _pairs("texts", parts))
+
+
+def swatch(colour: int | None, label: str) -> Markup:
+    """A label after the colour of its line in the charts. None is the grey of the lines that have no name."""
+    frame = Markup('<span class="swatch" style="--line:var(--{})">{}</span>')
+    return frame.format("grey" if colour is None else f"line{colour}", label)
+
+
+def key(labels: Sequence[str], rest: str | None) -> Markup:
+    """What the colours of the charts below stand for."""
+    swatches = [*(swatch(colour, label) for colour, label in enumerate(labels)), swatch(None, rest) if rest else None]
+    return Markup('<div class="key">{}</div>').format(_join(swatches))
+
+
 def code(value: str | None) -> Block:
     """For hashes, paths and commands."""
     return Markup("<code>{}</code>").format(value) if value else None
@@ -112,7 +139,8 @@ def duration(seconds: float | None) -> str | None:
 def _cell(value: object) -> Markup:
     """Figures and verdicts stay on one line, so that only sentences wrap."""
     shown = text(value)
-    return Markup('<td class="short">{}</td>' if len(shown) <= 24 else "<td>{}</td>").format(shown)
+    length = len(shown.striptags() if isinstance(shown, Markup) else shown)
+    return Markup('<td class="short">{}</td>' if length <= 28 else "<td>{}</td>").format(shown)
 
 
 def _pairs(style: str, values: Mapping[str, object]) -> Markup:

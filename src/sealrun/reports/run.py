@@ -1,6 +1,6 @@
 """The page of one run: its curves, stages, interruptions and provenance."""
 
-from collections import defaultdict
+import re
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -8,7 +8,8 @@ from typing import Any
 
 from sealrun.addresses import shown
 from sealrun.plans.difference import flatten
-from sealrun.reports.charts import line_chart, thinned
+from sealrun.reports.charts import COLOURS, line_chart, thinned
+from sealrun.reports.curves import HELD_OUT, Curves, chart_groups, last, measures, read_curves
 from sealrun.reports.page import (
     Block,
     code,
@@ -23,53 +24,56 @@ from sealrun.reports.page import (
     table,
     tiles,
 )
+from sealrun.reports.samples import samples
 from sealrun.runs import layout
-from sealrun.runs.logs import is_measure, is_step, read_lines
 from sealrun.runs.originals import known_plan
-from sealrun.runs.status import Status, events_to_show, run_status
+from sealrun.runs.status import ENDED_EARLY, Status, events_to_show, leading, run_status
 from sealrun.runs.verify import Verification
 from sealrun.storage import Json
 
-Curves = dict[str, dict[int, float]]
-"""Each metric's value by step."""
-
-_TOGETHER = {"loss": ("loss", "eval_loss"), "eval_score": ("eval_score",), "reward": ("reward",)}
-_COUNTS = {"step", "eval_rows", "eval_rows_dropped", "eval_tokens", "tokens", "trained_tokens"}
 _ENDS = {"paused", "failed", "completed"}
 _MOST_EVENTS = 500
+_MOST_HELD_OUT = 3
 
 
 def run_page(folder: Path, verified: Verification) -> str:
     status, plan = run_status(folder), known_plan(folder)
-    events, curves = events_to_show(folder, plan), _curves(folder)
+    events, curves = events_to_show(folder, plan), read_curves(folder)
     ends = list(accumulate(stage.updates for stage in status.stages))
     spans = [(stage.name, end - stage.updates, end) for stage, end in zip(status.stages, ends, strict=True)]
     restarts = [event.get("step", 0) for event in events if event.get("kind") in ("started", "resumed")][1:]
     return page(
         "Run",
         folder.resolve().name,
-        _headline(status, len(restarts)),
+        _headline(status, curves, len(restarts)),
         *_notices(verified, status),
         section("Curves", *_charts(curves, restarts, spans if len(spans) > 1 else [])),
+        section("Sample completions", *samples(folder, plan)),
         section("Stages", _stages(plan, status, curves, spans)) if len(spans) > 1 else None,
         section("Interruptions and events", *_events(events)),
         section("Provenance", *_provenance(plan, status)),
     )
 
 
-def _headline(status: Status, restarts: int) -> Block:
+def _headline(status: Status, curves: Curves, restarts: int) -> Block:
+    """The held-out figures are those of the final model, and until there is one, the latest."""
+    held_out = status.metrics or {name: last(curves, name) for name in curves}
+    names = [name for name in measures(held_out) if name.startswith(HELD_OUT)][:_MOST_HELD_OUT]
     return tiles(
         {
             "Status": status.status,
             "Updates": f"{status.steps:,} of {status.total_updates:,}",
-            "Last loss": status.loss,
-            "Held-out loss": status.metrics.get("eval_loss"),
-            "Held-out score": status.metrics.get("eval_score"),
+            **{f"Last {name}": value for name, value in status.lead.items()},
+            **{_held_out(name): held_out[name] for name in names},
             "Tokens": status.tokens or None,
             "Training time": duration(status.seconds),
             "Restarts": restarts,
         }
     )
+
+
+def _held_out(name: str) -> str:
+    return f"Held-out {name.removeprefix(HELD_OUT)}"
 
 
 def _notices(verified: Verification, status: Status) -> Iterator[Block]:
@@ -79,6 +83,8 @@ def _notices(verified: Verification, status: Status) -> Iterator[Block]:
         yield notice(f"The run matches its seals, up to update {verified.steps:,}.", "good")
     if lost := [f"{loss.path}: {loss.detail}." for loss in verified.losses]:
         yield notice("\n".join(["The run has recorded damage that it could not repair:", *lost]))
+    if status.ended_early:
+        yield notice(f"The run is complete: {ENDED_EARLY}.", "good")
     if error := status.error:
         yield notice(error, "bad")
     if status.same_bits is False:
@@ -86,33 +92,30 @@ def _notices(verified: Verification, status: Status) -> Iterator[Block]:
         yield notice(f"{cause}, so an unbroken run could end with other bits.")
 
 
-def _curves(folder: Path) -> Curves:
-    curves: Curves = defaultdict(dict)
-    for line in read_lines(folder / layout.METRICS):
-        for name, value in flatten(line).items() if is_step(line.get("step")) else ():
-            if name not in _COUNTS and is_measure(value):
-                curves[name][line["step"]] = value
-    return dict(curves)
-
-
 def _charts(curves: Curves, restarts: list[int], spans: list[tuple[str, int, int]]) -> Iterator[Block]:
-    together: dict[str, list[str]] = {title: [n for n in names if n in curves] for title, names in _TOGETHER.items()}
-    if rates := [name for name in curves if name.startswith("learning_rates.")]:
-        together["learning_rate"] = rates
-    for name in curves:
-        if name not in together and not any(name in names for names in together.values()):
-            together[name] = [name]
-    charts = []
-    for title, names in together.items():
-        lines = [thinned(n.removeprefix("learning_rates."), list(curves[n]), list(curves[n].values())) for n in names]
-        charts.append(line_chart(title, "update", lines, marks=sorted(set(restarts)), spans=spans))
+    charts, groups = [], chart_groups(curves)
+    zero = [title for title, names in list(groups.items())[1:] if not any(any(curves[n].values()) for n in names)]
+    for title, names in groups.items():
+        if title in zero:
+            continue
+        for start in range(0, len(names), len(COLOURS)):  # no two lines of a chart have one colour
+            lines = [
+                thinned(re.sub(f"^{re.escape(title)}[/.]", "", name), list(curves[name]), list(curves[name].values()))
+                for name in names[start : start + len(COLOURS)]
+            ]
+            charts.append(line_chart(title, "update", lines, marks=sorted(set(restarts)), spans=spans))
     if restarts and curves:
         yield paragraph("A dashed line marks an update from which the run was started again.")
     yield side_by_side(*charts) or paragraph("Nothing has been logged yet.")
+    if zero:
+        yield paragraph(f"Always 0, and so not drawn: {', '.join(zero)}.")
 
 
 def _stages(plan: Json, status: Status, curves: Curves, spans: list[tuple[str, int, int]]) -> Block:
-    def last(name: str, start: int, end: int) -> float | None:
+    lead = leading(curves)
+    held_out = [name for name in measures(curves) if name.startswith(HELD_OUT)][:_MOST_HELD_OUT]
+
+    def within(name: str, start: int, end: int) -> float | None:
         return next((value for step, value in reversed(curves.get(name, {}).items()) if start < step <= end), None)
 
     rows = [
@@ -124,8 +127,8 @@ def _stages(plan: Json, status: Status, curves: Curves, spans: list[tuple[str, i
             "Rows": planned.get("rows"),
             "Presentations": planned.get("presentations"),
             "Audio hours": planned.get("audio_hours"),
-            "Last loss": last("loss", start, end),
-            "Held-out loss": last("eval_loss", start, end),
+            f"Last {lead}": within(lead, start, end),
+            **{_held_out(metric): within(metric, start, end) for metric in held_out},
             "Checkpoint": end in status.checkpoints,
         }
         for stage, planned, (name, start, end) in zip(status.stages, plan["stages"], spans, strict=True)

@@ -1,11 +1,15 @@
 """The page of a sweep, or of a CSV file of runs: ranking, heat maps, response curves and paired differences."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
 from sealrun.plans.difference import flatten
 from sealrun.reports.charts import Estimate, Series, heat_map, interval_chart, line_chart
+from sealrun.reports.curves import Curves, read_curves, stride
+from sealrun.reports.overlay import MOST_NAMED, Line, overlay
+from sealrun.reports.overview_table import unlike
 from sealrun.reports.page import (
     Block,
     code,
@@ -21,20 +25,32 @@ from sealrun.reports.page import (
     table,
     tiles,
 )
+from sealrun.reports.settings import short_names
+from sealrun.reports.yardsticks import Measured, yardsticks
+from sealrun.runs import layout
 from sealrun.storage import Json
 from sealrun.sweeps.audit import Findings
 from sealrun.sweeps.frozen import Sweep
-from sealrun.sweeps.records import describe, spell, value_key, values_of
+from sealrun.sweeps.records import SettingsKey, describe, settings_key, spell, value_key, values_of
 from sealrun.sweeps.results import summarise, summarise_file
+from sealrun.sweeps.status import Run
 from sealrun.sweeps.wording import conclusion
 
 _MOST_MAPS = 6
 _FIRST = 20
+_MOST_CURVES = 50
+_LINES_A_RUN = 1000
+_Runs = dict[SettingsKey, list[Run]]
+"""The runs of each setting that passed the audit."""
 
 
 def sweep_page(sweep: Sweep, found: Findings) -> str:
     summary = summarise(sweep, found)
     failures = [[failure.check, failure.run, failure.message] for failure in found.failures]
+    sound: _Runs = {}
+    for run, record in zip(found.runs, found.records, strict=True):
+        if record.value is not None:
+            sound.setdefault(settings_key(record.settings), []).append(run)
     if failures:
         verdict = notice(
             f"The audit failed. Failures, listed below: {len(failures):,}. Their runs are left out.", "bad"
@@ -46,7 +62,11 @@ def sweep_page(sweep: Sweep, found: Findings) -> str:
         sweep.root.name,
         _headline(summary, duration(sum(run.result.seconds for run in found.runs if run.result))),
         verdict,
-        *_ranking(summary),
+        *_ranking(
+            summary,
+            section("The winner's runs", _winners(summary, sound)),
+            section("Curves", *_curves(sweep, summary, sound)),
+        ),
         section("Failures", table(["Check", "Run", "What was found"], failures)),
         section("Provenance", *_provenance(sweep, summary, found)),
     )
@@ -66,12 +86,6 @@ def file_page(path: Path, metric: str | None, goal: str | None) -> str:
 
 def varying_keys(groups: list[Json]) -> list[str]:
     return [key for key in groups[0]["settings"] if len(_values(key, groups)) > 1]
-
-
-def short_names(keys: Iterable[str]) -> list[str]:
-    """Keys without their sections, where that leaves them distinct."""
-    names = {key: key.removeprefix("training.").removeprefix("decentralized.") for key in keys}
-    return list(names.values() if len(set(names.values())) == len(names) else names)
 
 
 def short_labels(groups: list[Json]) -> list[str]:
@@ -95,7 +109,8 @@ def _headline(summary: Json, time: str | None) -> Block:
     )
 
 
-def _ranking(summary: Json) -> Iterator[Block]:
+def _ranking(summary: Json, *of_runs: Block) -> Iterator[Block]:
+    """`of_runs` are the sections that a file of results cannot have."""
     groups, metric = summary["groups"], summary["metric"]
     ranked = [group for group in groups if group["rank"]]
     yield notice(conclusion(summary), "warning" if summary["undecided"] or not ranked else "good")
@@ -117,10 +132,52 @@ def _ranking(summary: Json) -> Iterator[Block]:
     )
     first = table(header, itertools.islice(rows, _FIRST))
     yield section("Ranking", first, folded(f"The other {len(groups) - _FIRST:,} settings", table(header, rows)))
+    yield from of_runs
     if ranked:
         yield section("Heat maps", *_heat_maps(groups, ranked, metric))
         yield section("Response curves", *_response_curves(groups, ranked, metric))
         yield section("Paired differences", *_differences(ranked, metric, "confirmation" in summary))
+
+
+def _winners(summary: Json, sound: _Runs) -> Block:
+    metric, winner = summary["metric"], summary["winner"]
+    rows = (
+        [code(str(run.folder)), str(run.cell.seed), run.metric(metric), (run.folder / layout.MODEL).is_dir()]
+        for run in (sound[settings_key(winner["settings"])] if winner else [])
+    )
+    return table(["Folder", "Seed", metric, "Holds a model"], rows)
+
+
+def _curves(sweep: Sweep, summary: Json, sound: _Runs) -> Iterator[Block]:
+    labelled = zip(short_labels(summary["groups"]), summary["groups"], strict=True)
+    ranked = {label: sound[settings_key(group["settings"])] for label, group in labelled if group["rank"]}
+    settings = []
+    for label, runs in itertools.islice(ranked.items(), _MOST_CURVES):
+        plan = sweep.plan(runs[0].cell)
+        every = stride(plan, min(run.result.steps for run in runs if run.result), _LINES_A_RUN)
+        settings.append(Measured(label, plan, _mean([read_curves(run.folder, every) for run in runs])))
+    found = yardsticks(settings)
+    if settings:
+        best = f" The best {MOST_NAMED} settings have a colour." if len(settings) > MOST_NAMED else ""
+        drawn = f" The best {_MOST_CURVES} are drawn." if len(ranked) > _MOST_CURVES else ""
+        yield paragraph(f"Each line is the mean over a setting's seeds, as far as all of them went.{drawn}{best}")
+        yield notice(caution) if (caution := unlike(found.legend)) else None
+        yield from overlay(
+            [Line(each.name, each.curves, own) for each, own in zip(settings, found.letters, strict=True)]
+        )
+
+
+def _mean(seeds: list[Curves]) -> Curves:
+    """Only at the steps that every seed has: a mean would jump where one of them ended early."""
+    means = {
+        name: {
+            step: fmean(curves[name][step] for curves in seeds)
+            for step in curve
+            if all(step in curves.get(name, ()) for curves in seeds)
+        }
+        for name, curve in seeds[0].items()
+    }
+    return {name: curve for name, curve in means.items() if curve}
 
 
 def _values(key: str, groups: list[Json]) -> list[object]:

@@ -1,8 +1,10 @@
 """Where a run stands, read from its folder without changing it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
+
+from pydantic import Field
 
 from sealrun.addresses import scrubbed
 from sealrun.runs import layout
@@ -13,6 +15,8 @@ from sealrun.runs.originals import known_plan, owner
 from sealrun.runs.results import Result, read_result
 from sealrun.settings import Section
 from sealrun.storage import Json
+
+ENDED_EARLY = "evaluation.patience ended it early, since its evaluations had stopped improving"
 
 
 class StageStatus(Section):
@@ -34,6 +38,17 @@ class Status(Result):
     copy_problem: str | None
     events: list[Json]
     slurm: Json | None = None
+    lead: dict[str, float] = Field(default={}, exclude=True)
+    """The last value of the metric that tells how the training goes, under its name."""
+
+    @property
+    def ended_early(self) -> bool:
+        return self.status == "completed" and self.reason == "patience"
+
+
+def leading(names: Container[str]) -> str:
+    """The metric that tells how the training goes. Beside a reward, the loss stays near zero and tells nothing."""
+    return "reward" if "reward" in names else "loss"
 
 
 def run_status(folder: Path, *, planned: Json | None = None) -> Status:
@@ -57,14 +72,18 @@ def run_status(folder: Path, *, planned: Json | None = None) -> Status:
     steps = max([result.steps, *(line["step"] for line in lines)])
     total = plan.get("total_updates", result.total_updates)
     events = events_to_show(folder, plan)
+    latest = {name: value for line in lines for name, value in line.items() if is_measure(value)}
+    lead = leading({name for line in lines for name in line})
+    left = 0 if status == "completed" else max(total - steps, 0)
     now = {
         "status": status,
         "run": str(folder),
         "plan_id": plan_id,
         "steps": steps,
         "total_updates": total,
-        "loss": next((line["loss"] for line in reversed(lines) if is_measure(line.get("loss"))), None),
-        "seconds_left": round(result.seconds / result.steps * max(total - steps, 0), 1) if result.steps else None,
+        "loss": latest.get("loss"),
+        "lead": {lead: latest[lead]} if lead in latest else {},
+        "seconds_left": round(result.seconds / result.steps * left, 1) if result.steps else None,
         "stages": _stages(plan, steps),
         "checkpoints": layout.steps_in(folder / layout.CHECKPOINTS),
         "starts": sum(event.get("kind") in {"started", "resumed"} for event in events),

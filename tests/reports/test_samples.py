@@ -1,0 +1,49 @@
+import tracemalloc
+
+from support.in_process import command
+from support.recipes import grpo_recipe, read_lines, write_rows
+
+import sealrun
+from sealrun.reports.samples import samples
+
+
+def test_a_run_with_rewards_leads_with_them_and_shows_its_best_and_worst_completions(tmp_path, open_page):
+    sealrun.train(grpo_recipe(tmp_path, training={"max_steps": 3}, runtime={"compile": False}))
+    run = tmp_path / "run"
+    reward, output = read_lines(run / "metrics.jsonl")[-1]["reward"], command("status", run).stdout
+    assert f"metrics     reward {reward:.4g}\n" in output
+    command("report", run)
+    page = open_page(run / "report.html")
+    assert page.get_by_role("img").first.get_attribute("aria-label") == "reward"
+    assert "Last reward" in (tiles := page.locator(".tiles").inner_text()) and "loss" not in tiles
+    rollouts = read_lines(run / "rollouts.jsonl")
+    picked = [
+        pick((line for line in rollouts if line["step"] == step), key=lambda line: line["reward"])
+        for step in (1, 3)
+        for pick in (max, min)
+    ]
+    for card, line in zip(page.locator(".card").all(), picked, strict=True):
+        assert card.locator("figcaption").inner_text().endswith(f"reward {line['reward']:.5g}")
+        assert card.locator("dd").first.inner_text() == f"say {line['row']}"
+
+    write_rows(tmp_path / "train.jsonl", [{"prompt": f"other {n}", "number": n} for n in range(6)])
+    command("report", run)
+    html = (run / "report.html").read_text()
+    assert "prompts are not shown" in html and "other " not in html.partition("<body>")[2] and "Completion" in html
+
+
+def test_samples_come_from_the_ends_of_a_long_log_and_stay_text(tmp_path):
+    def update(step, count):
+        return [{"step": step, "reward": n, "completion": f"<b>{step}:{n}" + "x" * 5000} for n in range(count)]
+
+    unscored = {"step": 1, "reward": None, "completion": ""}
+    lines = [unscored, *(line for step in range(1, 1000) for line in update(step, 4)), *update(1000, 300)]
+    with write_rows(tmp_path / "rollouts.jsonl", lines).open("a") as file:
+        file.write('[]\n{"step": 1001, "rew')
+    tracemalloc.start()
+    html = "".join(samples(tmp_path, {}))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "rollouts.jsonl").stat().st_size / 5 and len(html) < 10_000
+    assert all(f"&lt;b&gt;{sample}x" in html for sample in ("1:3", "1:0", "1000:299", "1000:0"))
+    assert "Update 1,000: 300 completions" in html and "<b>" not in html
