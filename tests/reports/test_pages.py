@@ -9,6 +9,7 @@ from support.sweeps import RATE, finished_sweep, pretend, write_sweep
 from sealrun.cli.app import main
 from sealrun.operations.training import job_of
 from sealrun.reports.charts import thinned
+from sealrun.reports.curves import mean_curves
 from sealrun.runs.lock import Hold
 from sealrun.runs.logs import append_event
 from sealrun.sweeps.compare import compare, write_comparison
@@ -125,6 +126,10 @@ def test_runs_on_record_and_their_comparison_get_pages(tmp_path, open_page, caps
     page = open_page(tmp_path / "compared/report.html")
     assert "Overall: A is higher" in page.locator(".notice").inner_text()
     assert {row[4] for row in cells(part(page, "Paired differences"))} == {"0.51"}
+
+
+def test_a_settings_curve_is_the_mean_of_its_seeds_as_far_as_all_went():
+    assert mean_curves([{"loss": {1: 4, 2: 2, 3: 0}, "kl": {3: 1}}, {"loss": {1: 2, 2: 1}}]) == {"loss": {1: 3, 2: 1.5}}
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_spike():

@@ -14,7 +14,8 @@ def test_a_run_with_rewards_leads_with_them_and_shows_its_best_and_worst_complet
     assert f"metrics     reward {reward:.4g}\n" in output
     command("report", run)
     page = open_page(run / "report.html")
-    assert page.get_by_role("img").first.get_attribute("aria-label") == "reward"
+    first, second = (chart.get_attribute("aria-label") for chart in page.get_by_role("img").all()[:2])
+    assert (first, second.partition("/")[0]) == ("reward", "rewards")
     assert "Last reward" in (tiles := page.locator(".tiles").inner_text()) and "loss" not in tiles
     rollouts = read_lines(run / "rollouts.jsonl")
     picked = [

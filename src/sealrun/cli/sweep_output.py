@@ -44,6 +44,8 @@ def status(result: Json) -> Iterator[str]:
 
 def audit(result: Json) -> Iterator[str]:
     yield from ranking(result)
+    if folders := result["winner_runs"]:
+        yield "\n  ".join(["The runs of the best setting:", *folders[:_SHOWN], *_more(folders)])
     if result["undecided"] and "confirmation" not in result:
         yield f"To run the best settings on new seeds, free of the bias of picking them: {_command('confirm', result)}"
     if failures := result["failures"]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 
 from sealrun.plans.difference import flatten
 from sealrun.plans.plan import Plan
@@ -17,7 +18,7 @@ Curves = dict[str, dict[int, float]]
 """Each metric's value by step."""
 
 HELD_OUT = "eval_"
-_COUNTS = {"step", "eval_rows", "eval_rows_dropped", "eval_tokens", "tokens", "trained_tokens"}
+_COUNT = re.compile(r"step|(eval_|trained_)?tokens|eval_rows(_\w+)?")
 
 
 def read_curves(folder: Path, every: int = 1) -> Curves:
@@ -50,13 +51,26 @@ def _sampled(path: Path, every: int) -> Iterator[bytes]:
         yield passed
 
 
+def mean_curves(seeds: list[Curves]) -> Curves:
+    """Only at the steps that every seed has: a mean would jump where one of them ended early."""
+    means = {
+        name: {
+            step: fmean(curves[name][step] for curves in seeds)
+            for step in curve
+            if all(step in curves.get(name, ()) for curves in seeds)
+        }
+        for name, curve in seeds[0].items()
+    }
+    return {name: curve for name, curve in means.items() if curve}
+
+
 def last(curves: Curves, name: str) -> float | None:
     return next(reversed(curves.get(name, {}).values()), None)
 
 
 def measures(names: Iterable[str]) -> list[str]:
     """The names that are no mere counts, in the order in which a reader wants them."""
-    kept = [name for name in dict.fromkeys(names) if name not in _COUNTS]
+    kept = [name for name in dict.fromkeys(names) if not _COUNT.fullmatch(name)]
     lead = leading(kept)
 
     def place(name: str) -> tuple[bool, ...]:

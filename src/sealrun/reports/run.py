@@ -158,6 +158,7 @@ def _provenance(plan: Json, status: Status) -> Iterator[Block]:
     yield facts(
         {
             "Plan id": code(status.plan_id),
+            **{f"Plan id up to update {old['step']:,}": code(old["plan_id"]) for old in plan.get("extends", [])},
             "Initial weights": code(status.initial_weights_sha256),
             "Final weights": code(status.weights_sha256),
             "Sealrun's source": code(environment.get("sealrun_source")),

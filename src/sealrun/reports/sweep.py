@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 from sealrun.plans.difference import flatten
 from sealrun.reports.charts import Estimate, Series, heat_map, interval_chart, line_chart
-from sealrun.reports.curves import Curves, read_curves, stride
+from sealrun.reports.curves import mean_curves, read_curves, stride
 from sealrun.reports.overlay import MOST_NAMED, Line, overlay
 from sealrun.reports.overview_table import unlike
 from sealrun.reports.page import (
@@ -155,7 +154,7 @@ def _curves(sweep: Sweep, summary: Json, sound: _Runs) -> Iterator[Block]:
     for label, runs in itertools.islice(ranked.items(), _MOST_CURVES):
         plan = sweep.plan(runs[0].cell)
         every = stride(plan, min(run.result.steps for run in runs if run.result), _LINES_A_RUN)
-        settings.append(Measured(label, plan, _mean([read_curves(run.folder, every) for run in runs])))
+        settings.append(Measured(label, plan, mean_curves([read_curves(run.folder, every) for run in runs])))
     found = yardsticks(settings)
     if settings:
         best = f" The best {MOST_NAMED} settings have a colour." if len(settings) > MOST_NAMED else ""
@@ -165,19 +164,6 @@ def _curves(sweep: Sweep, summary: Json, sound: _Runs) -> Iterator[Block]:
         yield from overlay(
             [Line(each.name, each.curves, own) for each, own in zip(settings, found.letters, strict=True)]
         )
-
-
-def _mean(seeds: list[Curves]) -> Curves:
-    """Only at the steps that every seed has: a mean would jump where one of them ended early."""
-    means = {
-        name: {
-            step: fmean(curves[name][step] for curves in seeds)
-            for step in curve
-            if all(step in curves.get(name, ()) for curves in seeds)
-        }
-        for name, curve in seeds[0].items()
-    }
-    return {name: curve for name, curve in means.items() if curve}
 
 
 def _values(key: str, groups: list[Json]) -> list[object]:

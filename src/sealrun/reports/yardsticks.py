@@ -53,8 +53,8 @@ def yardsticks(runs: Sequence[Measured]) -> Yardsticks:
 def _rows(run: Measured) -> str:
     if not (run.plan and (pin := run.plan.evaluation)):
         return f"the rows of {run.name}, which no plan records"
-    # Overlong rows may have been dropped.
-    return f"{counted(int(last(run.curves, 'eval_rows') or pin.rows), 'row')} (hash {pin.sha256[:12]})"
+    rows, cut = last(run.curves, "eval_rows") or pin.rows, last(run.curves, "eval_rows_truncated")  # by data.overlong
+    return f"{counted(int(rows), 'row')} ({f'{cut:,} cut, ' if cut else ''}hash {pin.sha256[:12]})"
 
 
 def _files(run: Measured) -> str:

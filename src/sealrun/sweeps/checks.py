@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from sealrun.errors import InputError, SealrunError
 from sealrun.plans.difference import differences
+from sealrun.plans.inputs import locate
 from sealrun.plans.plan import Plan
 from sealrun.runs import layout
-from sealrun.runs.chain import final_seal
+from sealrun.runs.chain import final_seal, pruned_steps
 from sealrun.runs.logs import read_lines
 from sealrun.runs.results import Result
 from sealrun.runs.verify import is_pruned, verify_run
@@ -30,7 +31,7 @@ def check_run(run: Run, plan: Plan, frozen: Json, metric: str, owners: dict[str,
     if run.result and run.state == "completed":
         yield from _totals(plan, run.result)
         yield from _metric(plan, run.result, metric)
-        yield from _checkpoints(run, plan)
+        yield from _checkpoints(run, plan, run.result.steps)
     else:
         where = f"after {run.result.steps if run.result else 0} of {plan.total_updates} updates"
         cause = ": " + run.result.error.partition("\n")[0] if run.result and run.result.error else ""
@@ -82,10 +83,13 @@ def _environment(run: Run, plan: Plan) -> Iterator[Finding]:
 
 def _totals(plan: Plan, result: Result) -> Iterator[Finding]:
     steps, tokens = result.steps, result.tokens
-    if steps != plan.total_updates:
+    patient = plan.recipe.evaluation and plan.recipe.evaluation.patience
+    early = bool(patient and result.reason == "patience" and 0 < steps < plan.total_updates)
+    if steps != plan.total_updates and not early:
         yield "steps", f"it did {steps} updates, and {plan.total_updates} were planned"
+    stage, places = locate(plan, steps if early else plan.total_updates)
     # Only pretraining knows its tokens when it is planned. Elsewhere the steps fix the rows, and so the tokens.
-    planned = (plan.details.tokens_per_row or 0) * sum(stage.presentations for stage in plan.stages)
+    planned = (plan.details.tokens_per_row or 0) * (sum(s.presentations for s in plan.stages[:stage]) + places.stop)
     if not tokens or (planned and tokens != planned):
         yield "tokens", f"it trained on {tokens} tokens" + (f", and {planned} were planned" if planned else "")
 
@@ -100,14 +104,14 @@ def _metric(plan: Plan, result: Result, metric: str) -> Iterator[Finding]:
             yield "metric", f"it was measured on {metrics.get('eval_rows', 'none')} of {held_out.rows} validation rows"
 
 
-def _checkpoints(run: Run, plan: Plan) -> Iterator[Finding]:
+def _checkpoints(run: Run, plan: Plan, last: int) -> Iterator[Finding]:
     policy = plan.recipe.checkpoint
     present = [step for step in layout.steps_in(run.folder / layout.CHECKPOINTS) if not is_pruned(run.folder, step)]
     between_stages = len(plan.stages) if len(plan.stages) > 1 else 0
     most = between_stages + (policy.keep + 1 if policy.keep else 0)  # the best one stays too
     if len(present) > most:
         yield "checkpoints", f"it holds {len(present)} checkpoints, and checkpoint.keep is {policy.keep}"
-    if policy.keep and plan.total_updates not in present:
+    if policy.keep and last not in {*present, *pruned_steps(run.folder)}:
         yield "checkpoints", f"it lacks its last checkpoint, and checkpoint.keep is {policy.keep}"
     final = final_seal(run.folder)
     if final and (saved := any(name.startswith(f"{layout.MODEL}/") for name in final.files)) != policy.save_model:

@@ -8,12 +8,14 @@ from pathlib import Path
 from sealrun.errors import InputError
 from sealrun.plans.environment import source_hash
 from sealrun.runs import layout
+from sealrun.runs.chain import pruned_steps
 from sealrun.runs.seals import CheckpointSeal, FinalSeal, entries, read_stamped
 from sealrun.storage import Json, hash_file, timestamp, write_json
 from sealrun.sweeps.audit import Findings, examine
 from sealrun.sweeps.frozen import FORMAT, FROZEN, MANIFEST, RUNS, Sweep
 from sealrun.sweeps.launches import LAUNCHES
 from sealrun.sweeps.ranking import rank
+from sealrun.sweeps.records import settings_key
 from sealrun.sweeps.status import rank_sweep
 from sealrun.sweeps.tables import FACT_COLUMNS, RUN_COLUMNS, read_runs, write_groups, write_table
 
@@ -40,6 +42,7 @@ def audit(sweep: Sweep) -> Json:
 
 def summarise(sweep: Sweep, found: Findings) -> Json:
     ranking, results = rank_sweep(sweep, found.records), [run.result for run in found.runs if run.result]
+    winner = ranking["winner"] and settings_key(ranking["winner"]["settings"])
     return {
         "status": "failed" if found.failures else "passed",
         "ok": not found.failures,
@@ -48,6 +51,7 @@ def summarise(sweep: Sweep, found: Findings) -> Json:
         "counts": dict(Counter(run.state for run in found.runs)),
         "failures": [asdict(failure) | {"text": str(failure)} for failure in found.failures],
         **ranking,
+        "winner_runs": [str(run.folder) for run in found.runs if settings_key(run.cell.settings) == winner],
         "warnings": ranking["warnings"] + found.warnings,
         "dates": {
             "frozen": sweep.manifest.created,
@@ -112,7 +116,7 @@ def _artefacts(sweep: Sweep, found: Findings) -> dict[str, str]:
 def _sealed(run: Path) -> dict[str, str]:
     final = read_stamped(FinalSeal, run, run / layout.SEAL)
     hashes = {name: digest.sha256 for name, digest in final.files.items()}
-    for step in final.checkpoints:
+    for step in set(final.checkpoints) - pruned_steps(run):
         folder = layout.checkpoint_path(run, step)
         files = read_stamped(CheckpointSeal, run, folder / layout.SEAL).files
         hashes |= {(folder / name).relative_to(run).as_posix(): digest.sha256 for name, digest in files.items()}
