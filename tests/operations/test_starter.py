@@ -115,3 +115,8 @@ def test_any_key_of_a_recipe_can_be_set():
 
 def test_init_says_what_it_needs():
     assert "--from FILE" in command("init", "--model", "a/b", status=2).stderr
+
+
+def test_a_title_above_the_header_is_named_as_the_likely_cause():
+    Path("tickets.csv").write_text("Ticket export\nMarch\nBody,Reply\nHello,Hi\n")
+    assert "not a title" in init("tickets.csv", status=2).stderr

@@ -79,7 +79,8 @@ def _ask_for_columns(file: str, record: Json, given: dict[str, str], found: dict
     if len(record) > len(shown):
         lines.append(f"  and {len(record) - len(shown):,} more")
     if len(record) < 2:
-        return "\n".join([*lines, "A row needs a prompt and a completion. For plain text, use method: pretrain."])
+        lines.append("A row needs a prompt and a completion. A table's first line must be its header, not a title.")
+        return "\n".join([*lines, "To train on plain text, write a recipe with `method: pretrain`."])
     proposed = {ours: theirs for ours, theirs in found.items() if ours in _WORDS}
     for ours in ("completion", "prompt"):
         taken = set(map(column_name, proposed.values()))
