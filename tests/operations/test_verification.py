@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from support.in_process import command
+from support.processes import on_ranks
 from support.recipes import write_recipe
 from support.steppers import contents, steps_kept
 
@@ -79,3 +80,33 @@ def test_trl_saves_nothing_into_a_run_that_took_its_folders_place(tmp_path, monk
     recipe = write_recipe(tmp_path, training={"max_steps": 1}, runtime={"engine": "trl"})
     assert "moved or replaced" in command("train", recipe, status=1).stderr
     assert contents(run) == before and not list(run.glob(".*.partial*"))
+
+
+def test_stretches_replay_as_each_ran_on_fewer_workers_and_on_more(tmp_path):
+    keys = {"lora": {"r": 4, "dropout": 0.2}, "checkpoint": {"every_steps": 1, "keep": 4}}
+    training.train(planning.plan(write_recipe(tmp_path, runtime={"shares": 3}, **keys)), pause_after=2)
+    assert not sealrun.train(write_recipe(tmp_path, runtime={"shares": 2}, **keys))["same_bits"]
+    replay = "verify", tmp_path / "run", "--replay"
+    found = on_ranks(2, *replay, "--from", 1, "--to", 3, "--json").json["replay"]
+    assert (found["ok"], found["from_step"], found["to_step"], found["workers"]) == (True, 1, 3, 2)
+    assert command(*replay, "--sample", 3).stdout.count("gave the same bytes") == 3
+    assert "in 2 shares, which 3 workers cannot repeat" in command(*replay, "--workers", 3, status=2).stderr
+    assert "Add --replay" in command("verify", tmp_path / "run", "--from", 0, status=2).stderr
+
+
+def test_a_sample_fails_if_any_of_its_stretches_does(tmp_path, monkeypatch):
+    def nudged(self, step, advance=Training.advance):
+        next(iter(self.rule.parameters.values())).detach().view(-1)[0] += 1e-6 * (step == 2)
+        return advance(self, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Training, "advance", nudged)
+        sealrun.train(write_recipe(tmp_path, training={"max_steps": 3}, checkpoint={"every_steps": 1}))
+    found = command("verify", tmp_path / "run", "--replay", "--sample", 5, "--json", status=1).json["replay"]
+    assert [each["ok"] for each in found["stretches"]] == [True, False, True] and found["to_step"] == 2
+
+
+def test_a_run_that_is_exempt_from_shares_replays_only_on_its_own_count_of_workers(tmp_path):
+    sealrun.train(write_recipe(tmp_path, training={"max_steps": 1}, runtime={"parallelism": "fsdp"}))
+    error = command("verify", tmp_path / "run", "--replay", "--workers", 2, status=2).stderr
+    assert "with FSDP" in error and "Give --workers 1." in error

@@ -107,7 +107,7 @@ def test_a_repair_names_the_steps_it_cannot_vouch_for_and_later_damage_still_fai
     log.write_text(log.read_text().replace('"loss": 0.2,', '"loss": 0.0,'))
     run_toy(tmp_path, pause_after=9)
     assert "steps 5 to 8" in verify_run(tmp_path).losses[0].detail
-    assert replay(tmp_path, lambda choices, _: Toy(choices))["ok"]
+    assert replay(tmp_path, lambda seal: Toy(seal.run.choices))["ok"]
     log.write_text(log.read_text().replace('"loss": 0.5,', '"loss": 0.0,'))
     assert [problem.path for problem in verify_run(tmp_path).problems] == ["metrics.jsonl"]
 

@@ -116,7 +116,7 @@ def test_only_a_finished_and_whole_run_can_be_built_on(run, tmp_path):
 def test_replay_trains_a_stretch_again_and_leaves_the_run_alone(tmp_path, keep, stretch):
     run_toy(tmp_path, keep=keep)
     before = contents(tmp_path)
-    result = replay(tmp_path, lambda choices, _: Toy(choices))
+    result = replay(tmp_path, lambda seal: Toy(seal.run.choices))
     assert (result["ok"], result["from_step"], result["to_step"]) == (True, *stretch)
     assert contents(tmp_path) == before
 
@@ -125,7 +125,7 @@ def test_replay_catches_sealed_weights_that_training_does_not_give(tmp_path):
     toy = Toy(hooks={9: lambda: setattr(toy, "state", "a cosmic ray")}, execution={"threads": 8})
     run_toy(tmp_path, toy=toy)
     assert verify_run(tmp_path).ok
-    result = replay(tmp_path, lambda choices, _: Toy(choices, execution={"threads": 1}))
+    result = replay(tmp_path, lambda seal: Toy(seal.run.choices, execution={"threads": 1}))
     paths = {problem["path"] for problem in result["problems"]}
     assert {"checkpoints/step-00000010/weights-0.bin", "metrics.jsonl"} <= paths
     assert (result["ok"], result["execution_changes"]) == (False, ["threads: 8 -> 1"])
@@ -136,16 +136,16 @@ def test_replay_takes_the_choices_that_its_stretch_ran_with(tmp_path):
     with pytest.raises(SealrunError):
         run_toy(tmp_path, toy=Toy(Choices(path="plain"), hooks={5: raising(ValueError())}))
     given = []
-    assert replay(tmp_path, lambda choices, _: given.append(choices) or Toy(choices))["ok"]
+    assert replay(tmp_path, lambda seal: given.append(seal.run.choices) or Toy(seal.run.choices))["ok"]
     assert given == [Choices(path="tree")]
 
 
 def test_a_mismatch_is_put_down_to_a_run_that_was_not_deterministic(tmp_path, capsys, monkeypatch):
     toy = Toy(hooks={9: lambda: setattr(toy, "state", "summed in another order")})
     run_toy(tmp_path, toy=toy, deterministic=False)
-    replayed = replay(tmp_path, lambda choices, _: Toy(choices))
+    replayed = replay(tmp_path, lambda seal: Toy(seal.run.choices))
     assert (replayed["ok"], replayed["deterministic"], replayed["execution_changes"]) == (False, False, [])
-    verified = verify_run(tmp_path).to_json() | {"ok": False, "replay": replayed}
+    verified = verify_run(tmp_path).to_json() | {"ok": False, "replay": {"stretches": [replayed]}}
     monkeypatch.setattr(verification, "verify", lambda *_, **__: verified)
     assert "ran with runtime.deterministic: false" in command(capsys, "verify", tmp_path, "--replay")[1]
     assert "not claimed: runtime.deterministic is false" in command(capsys, "status", tmp_path)[1]

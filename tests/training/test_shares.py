@@ -13,6 +13,7 @@ from support.speech import coded_rows, write_speech_recipe
 from support.steppers import events
 from support.tiny import save_tiny_model
 
+import sealrun
 from sealrun.errors import InputError
 from sealrun.operations import planning
 
@@ -112,6 +113,8 @@ def test_a_run_killed_on_four_workers_and_finished_on_one_then_three_has_the_sam
     assert logs(folder) == logs(tmp_path / "unbroken") and result["metrics"] == unbroken["metrics"] != {}
     starts = [event["execution"] for event in read_lines(folder / "events.jsonl") if "execution" in event]
     assert [(start["workers"], start["shares"]) for start in starts] == [(4, 4), (1, 4), (3, 4)]
+    replayed = sealrun.verify(folder, replay=True, workers=1, from_step=0)["replay"]
+    assert (replayed["ok"], replayed["to_step"], replayed["execution_changes"]) == (True, result["steps"], [])
     if write in (sft_in_few_bits, grpo_in_fp16):
         assert training_lines(folder)[0]["loss_scale"] < 2**24
 

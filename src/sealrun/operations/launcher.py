@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from sealrun.errors import InputError, SealrunError, Stopped
-from sealrun.hosts.rendezvous import Rendezvous
+from sealrun.hosts.rendezvous import Rendezvous, find_rendezvous
 from sealrun.plans.environment import PACKAGE
 from sealrun.processes import end_with_parent
 from sealrun.runs.interfaces import Progress, Update, WorkerLost
@@ -27,6 +27,14 @@ _OUT_OF_MEMORY = ", which is also how a machine that is out of memory ends a pro
 _GRACE_SECONDS = 15
 """For the others to notice that a worker has died, and for the leader to record it."""
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from sealrun.operations.launcher import serve; serve(int(sys.argv[1]))"
+
+
+def launched_with(workers: int | None) -> Rendezvous | None:
+    """Where to meet the others, if another launcher has started this process. `workers` is the count asked for."""
+    rendezvous = find_rendezvous()
+    if rendezvous and workers not in (None, rendezvous.size):
+        raise InputError(f"--workers is {workers}, and torchrun or srun started {rendezvous.size}. Leave it out.")
+    return rendezvous
 
 
 def on_workers(count: int, work: Work, progress: Progress, patience: float) -> Json:

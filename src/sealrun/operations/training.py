@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from sealrun.errors import InputError
-from sealrun.hosts.rendezvous import Rendezvous, find_rendezvous
+from sealrun.hosts.rendezvous import Rendezvous
 from sealrun.hosts.select import choose_host
-from sealrun.operations.launcher import on_workers
+from sealrun.operations.launcher import launched_with, on_workers
 from sealrun.operations.trackers import tracked
 from sealrun.plans.continuation import adjustable
 from sealrun.plans.engines import require_engine
@@ -48,9 +48,7 @@ def train(
     require_versions(plan.recipe.runtime.libraries)
     require_engine(plan.recipe)
     work = partial(_work, plan, replace(job, pause_after=pause_after, invoked=invoked or time.time()), resume_at_once)
-    rendezvous, progress = find_rendezvous(), tracked(progress or Progress(), plan)
-    if rendezvous and workers not in (None, rendezvous.size):
-        raise InputError(f"--workers is {workers}, and torchrun or srun started {rendezvous.size}. Leave it out.")
+    rendezvous, progress = launched_with(workers), tracked(progress or Progress(), plan)
     if workers and workers > 1 and not rendezvous:
         return on_workers(workers, work, progress, job.max_silence_seconds)
     with catch_signals():

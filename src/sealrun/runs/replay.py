@@ -1,90 +1,135 @@
-"""Trains again from one checkpoint to the next, and compares what comes out with the seal."""
+"""Trains a stretch of a run again, and compares what comes out with each seal on the way."""
 
+import gc
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 
-from sealrun.errors import InputError
-from sealrun.plans.difference import differences
+from sealrun.plans.difference import execution_changes
 from sealrun.runs import layout
-from sealrun.runs.chain import own_checkpoint, read_record, sealed_chain
-from sealrun.runs.interfaces import Alone, MakeStepper, Team, say_nothing
+from sealrun.runs.chain import own_checkpoint, read_record
+from sealrun.runs.interfaces import Alone, Stepper, Team, Update
 from sealrun.runs.logs import RunningDigest, encode, read_lines
-from sealrun.runs.originals import owner
-from sealrun.runs.seals import CheckpointSeal, Problem, digest_files, written_files
-from sealrun.storage import Json, scratch
+from sealrun.runs.seals import CheckpointSeal, Digest, Problem, digest_files, written_files
+from sealrun.runs.stretches import Stretch, choose_stretches
+from sealrun.storage import Json, remove, scratch
+
+StepperFor = Callable[[CheckpointSeal], Stepper]
+"""Makes one that computes and saves as the start which made that seal did."""
 
 
-def last_stretch(folder: Path) -> tuple[CheckpointSeal | None, CheckpointSeal]:
-    """The newest checkpoint that has a seal after it, or else the beginning, and that next seal."""
-    layout.require_run(folder)
-    chain = sealed_chain(folder, owner(folder) or "")
-    if not chain:
-        raise InputError(f"{folder} has no seal yet, so there is nothing to replay. Train it further first.")
-    start = max((s for s in layout.steps_in(folder / layout.CHECKPOINTS) if s in chain and s < max(chain)), default=0)
-    return chain.get(start), chain[min(step for step in chain if step > start)]
+def replay(folder: Path, stepper_for: StepperFor, team: Team | None = None, stretch: Stretch | None = None) -> Json:
+    """Leaves the run as it is, and ends at the first seal that differs.
+
+    `deterministic` and `execution_changes` say what may explain a mismatch.
+    """
+    team, stretch = team or Alone(), stretch or choose_stretches(folder)[0]
+    with _shared_scratch(folder, team) as again:
+        for end, execution, problems in _checked_seals(folder, stepper_for, team, stretch, again):  # noqa: B007
+            if problems:
+                break
+    deterministic = end.execution.get("deterministic", True)
+    execution = execution | {"workers": team.size} | ({} if deterministic else {"deterministic": False})
+    return {
+        "ok": not problems,
+        "from_step": stretch.start.step if stretch.start else 0,
+        "to_step": end.step,
+        "workers": team.size,
+        "files": len(end.files),
+        "problems": problems,
+        "deterministic": deterministic,
+        "execution_changes": execution_changes(end.execution, execution),
+    }
 
 
-def replay(folder: Path, make_stepper: MakeStepper, team: Team | None = None) -> Json:
-    """Leaves the run as it is. `deterministic` and `execution_changes` say what may explain a mismatch."""
-    team = team or Alone()
-    start, end = last_stretch(folder)
-    stepper = make_stepper(end.run.choices, say_nothing)
-    logs: dict[str, RunningDigest] = {}
-    if start:
+def _checked_seals(
+    folder: Path, stepper_for: StepperFor, team: Team, stretch: Stretch, again: Path
+) -> Iterator[tuple[CheckpointSeal, Json, list[Json]]]:
+    """Each seal, with the execution that repeated it and what differs. `again` holds the latest state."""
+    state, done, logs = None, 0, _Logs(folder)
+    if start := stretch.start:
         own_checkpoint(folder, start.plan_id, start.step)
-        stepper.load(layout.checkpoint_path(folder, start.step))
-        # What a start repaired at this very checkpoint is what the next seal went on from.
-        repaired = {loss.path: loss.now for loss in end.run.losses if loss.now and loss.step == start.step}
-        logs = {
-            name: RunningDigest().read(folder / name, repaired.get(name, log).size) for name, log in start.logs.items()
+        state, done = layout.checkpoint_path(folder, start.step), start.step
+        logs.take_from_files(start.logs)
+    for _, alike in groupby(stretch.seals, _how_it_ran):
+        seals = list(alike)
+        stepper = stepper_for(seals[0])
+        if state:
+            stepper.load(state)
+        logs.keep_to_fields(seals[-1], range(done + 1, seals[-1].step + 1))
+        for seal in seals:
+            # What a start repaired at the last seal is what this one went on from.
+            repaired = {loss.path: loss.now for loss in seal.run.losses if loss.now and loss.step == done}
+            logs.take_from_files({name: now for name, now in repaired.items() if name in logs.running})
+            for step in range(done + 1, seal.step + 1):
+                logs.add(stepper.advance(step))
+            team.gather(None)
+            if team.rank == 0:
+                for path in again.iterdir():
+                    remove(path)
+            team.gather(None)
+            stepper.save(again)
+            team.gather(None)
+            state, done = again, seal.step
+            yield seal, stepper.execution, team.gather(_compare(again, logs, seal) if team.rank == 0 else [])[0]
+        del stepper
+        gc.collect()  # or two models would have to fit
+
+
+def _how_it_ran(seal: CheckpointSeal) -> object:
+    return seal.execution, seal.run.choices, seal.run.settings, seal.run.environment
+
+
+class _Logs:
+    """The digests of the logs as the replay would write them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.record = folder, read_record(folder)
+        self.running: dict[str, RunningDigest] = {}
+        self._taken: set[str] = set()
+        self._fields: dict[str, set[str]] = {}
+
+    def take_from_files(self, prefixes: dict[str, Digest]) -> None:
+        self.running |= {name: RunningDigest().read(self.folder / name, log.size) for name, log in prefixes.items()}
+        self._taken |= prefixes.keys()
+
+    def keep_to_fields(self, seal: CheckpointSeal, steps: range) -> None:
+        """Those that the run logged. A later release may log more, and that is no difference in the training."""
+        self._fields = {
+            name: {key for line in read_lines(self.folder / name) if line.get("step") in steps for key in line}
+            for name in seal.logs
         }
-    first = start.step if start else 0
-    steps = range(first + 1, end.step + 1)
-    fields = {name: _fields(folder / name, steps) for name in end.logs}
-    for step in steps:
-        for name, lines in stepper.advance(step).logs.items():
-            if known := fields.get(name):
+
+    def add(self, update: Update) -> None:
+        for name, lines in update.logs.items():
+            if known := self._fields.get(name):
                 lines = [{key: value for key, value in line.items() if key in known} for line in lines]
             if lines:
-                logs.setdefault(name, RunningDigest()).add(encode(lines))
+                self.running.setdefault(name, RunningDigest()).add(encode(lines))
 
-    # The run's folder is the one place that workers on several machines are sure to share.
+    def lost_since(self, step: int) -> set[str]:
+        """Those whose beginning was taken from a file that is no longer as it was sealed at `step`."""
+        return self._taken & {loss.path for loss in (self.record.losses if self.record else []) if loss.step >= step}
+
+
+@contextmanager
+def _shared_scratch(folder: Path, team: Team) -> Iterator[Path]:
+    """The run's folder is the one place that workers on several machines are sure to share."""
     parent = folder if team.size > 1 else Path(tempfile.gettempdir())
     with ExitStack() as cleanup:
         if made := team.rank == 0 and cleanup.enter_context(scratch(parent / "sealrun-replay")):
             made.mkdir(mode=0o700)
-        again = parent / team.gather(made.name if made else "")[0]
-        stepper.save(again)
-        team.gather(None)
-        problems = _compare(again, logs, end) if team.rank == 0 else []
-    record = read_record(folder)
-    lost_since = {loss.path for loss in record.losses if loss.step >= end.step} if record and start else set()
-    problems = [problem for problem in problems if problem["path"] not in lost_since]
-    problems = team.gather(problems)[0]
-    deterministic = end.execution.get("deterministic", True)
-    execution = stepper.execution | {"workers": team.size} | ({} if deterministic else {"deterministic": False})
-    return {
-        "ok": not problems,
-        "from_step": first,
-        "to_step": end.step,
-        "files": len(end.files),
-        "problems": problems,
-        "deterministic": deterministic,
-        "execution_changes": differences(end.execution, execution),
-    }
+        yield parent / team.gather(made.name if made else "")[0]
 
 
-def _fields(log: Path, steps: range) -> set[str]:
-    """Those that the run logged. A later release may log more, and that is no difference in the training."""
-    return {key for line in read_lines(log) if line.get("step") in steps for key in line}
-
-
-def _compare(folder: Path, logs: dict[str, RunningDigest], seal: CheckpointSeal) -> list[Json]:
+def _compare(folder: Path, logs: _Logs, seal: CheckpointSeal) -> list[Json]:
     prefix = f"{layout.CHECKPOINTS}/{layout.step_name(seal.step)}/"
     sealed = {prefix + name: digest for name, digest in seal.files.items()} | seal.logs
     again = {prefix + name: digest for name, digest in digest_files(folder, written_files(folder)).items()}
-    again |= {name: running.digest for name, running in logs.items()}
-    differing = [name for name in sorted(sealed.keys() | again.keys()) if sealed.get(name) != again.get(name)]
+    again |= {name: running.digest for name, running in logs.running.items()}
+    names = sorted((sealed.keys() | again.keys()) - logs.lost_since(seal.step))
+    differing = [name for name in names if sealed.get(name) != again.get(name)]
     return [asdict(Problem(name, "changed", "training again gave other bytes")) for name in differing]

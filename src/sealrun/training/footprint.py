@@ -23,12 +23,12 @@ from sealrun.models.quantization.choice import BYTES_PER_NUMBER, chosen_weights
 from sealrun.plans.memory import describe, remedies
 from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import Recipe
+from sealrun.plans.shares import exemption
 from sealrun.storage import Json
 from sealrun.tokens.cache import TokenizedRows
 from sealrun.training.exchange import exchange_bytes
 from sealrun.training.moments import in_eight_bits
 from sealrun.training.objective import Setting
-from sealrun.training.shares import exemption
 
 _PROCESS = {"cpu": 650e6, "cuda": 700e6}
 """Python and the libraries, or CUDA's context and workspaces."""

@@ -21,6 +21,7 @@ from sealrun.compute.room import free_memory
 from sealrun.compute.routers import Balance
 from sealrun.models.export import save_model
 from sealrun.models.loading import HOST, in_four_bits
+from sealrun.plans.shares import exemption
 from sealrun.runs.interfaces import Choices
 from sealrun.tokens.sequences import Sequence
 from sealrun.training.exchange import exchange_bytes
@@ -30,7 +31,6 @@ from sealrun.training.machine import hardware
 from sealrun.training.objective import Setting
 from sealrun.training.scaling import compute_dtype
 from sealrun.training.shards import local
-from sealrun.training.shares import exemption
 from sealrun.training.source import ModelSource
 
 if TYPE_CHECKING:

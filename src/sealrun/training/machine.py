@@ -16,9 +16,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @contextmanager
-def deterministic(threads: int | None = None, *, enabled: bool = True) -> Iterator[None]:
+def deterministic(*, enabled: bool = True) -> Iterator[None]:
+    """Afterwards the process has its own count of threads again too."""
     own_threads = torch.get_num_threads()
-    torch.set_num_threads(threads or own_threads)
+    torch.set_num_threads(own_threads)  # which also stops MKL from choosing fewer
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     before = torch._C._get_deterministic_algorithms(), torch._C._get_deterministic_fill_uninitialized_memory()
     # The public switch also imports and configures the compiler, which costs seconds.

@@ -31,6 +31,8 @@ class SynchronousAdamW:
     ) -> None:
         """`in_bytes` names the weights whose moments have 8 bits."""
         self.training, self.workers = recipe.training, workers
+        self.files = workers.size
+        """How many a checkpoint's tensors are dealt out to."""
         self.parameters = {name: value for name, value in parameters.items() if value.requires_grad}
         self.groups = parameter_groups(self.parameters, recipe.training)
         wide = {name: value for name, value in self.parameters.items() if name not in in_bytes}
@@ -80,7 +82,8 @@ class SynchronousAdamW:
         require_finite(self._state(), step, self.workers)
 
     def save(self, folder: Path) -> None:
-        save_shard(folder, self._state(), self.workers, private=self.byte_moments.state() if self.sharded else ())
+        private = self.byte_moments.state() if self.sharded else ()
+        save_shard(folder, self._state(), self.workers, private=private, files=self.files)
 
     def load(self, folder: Path) -> None:
         with Saved(folder, self.workers) as saved:

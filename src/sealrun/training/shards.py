@@ -53,14 +53,21 @@ def own_rows(count: int, workers: Workers) -> range:
     return range(count)[most * workers.rank : most * (workers.rank + 1)]
 
 
-def save_shard(folder: Path, tensors: Mapping[str, Tensor], workers: Workers, *, private: Container[str] = ()) -> None:
-    """Tensors that every worker holds whole are dealt out, so that all share the writing. `private` ones are not."""
-    own = {
-        name: torch.atleast_1d(local(tensor)).contiguous()
-        for number, (name, tensor) in enumerate(tensors.items())
-        if name in private or is_sharded(tensor) or number % workers.size == workers.rank
-    }
-    save_file(own, folder / f"state-{workers.rank:05}.safetensors")
+def save_shard(
+    folder: Path, tensors: Mapping[str, Tensor], workers: Workers, *, private: Container[str] = (), files: int = 0
+) -> None:
+    """Tensors that every worker holds whole are dealt out, so that all share the writing. `private` ones are not.
+
+    Where all are whole, there may be another count of `files` than one for each worker.
+    """
+    files = files or workers.size
+    for file in range(workers.rank, files, workers.size):
+        own = {
+            name: torch.atleast_1d(local(tensor)).contiguous()
+            for number, (name, tensor) in enumerate(tensors.items())
+            if name in private or is_sharded(tensor) or number % files == file
+        }
+        save_file(own, folder / f"state-{file:05}.safetensors")
 
 
 class Saved(ExitStack):

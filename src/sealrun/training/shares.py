@@ -4,20 +4,10 @@ import torch
 
 from sealrun.errors import counted
 from sealrun.plans.recipe import Recipe
+from sealrun.plans.shares import exemption
 from sealrun.runs.interfaces import Choices, Notify
 from sealrun.storage import Json
 from sealrun.training.workers import Workers
-
-
-def exemption(recipe: Recipe) -> str | None:
-    """What in the recipe sums over the workers in its own way, and so gives each worker one share."""
-    runtime = recipe.runtime
-    ways = {
-        "FSDP": runtime.parallelism == "fsdp",
-        "the TRL engine": runtime.engine != "sealrun",
-        "decentralized workers": recipe.decentralized is not None,
-    }
-    return next((way for way, is_taken in ways.items() if is_taken), None)
 
 
 def settle_shares(recipe: Recipe, workers: Workers, earlier: Choices | None, notify: Notify) -> Json:

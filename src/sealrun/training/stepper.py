@@ -13,6 +13,7 @@ from sealrun.plans.environment import installed_version
 from sealrun.plans.inputs import locate, planned_inputs
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
+from sealrun.plans.shares import exemption
 from sealrun.runs.interfaces import Choices, NotBegun, Notify, Timing, Update
 from sealrun.storage import Json, read_json, write_json
 from sealrun.training.executor import Executor, Outcome
@@ -22,7 +23,7 @@ from sealrun.training.objective import Objective, Setting
 from sealrun.training.rules import diverged
 from sealrun.training.scaling import LossScale
 from sealrun.training.schedule import is_evaluated, is_logged, rate_factor
-from sealrun.training.shares import exemption, settle_shares
+from sealrun.training.shares import settle_shares
 from sealrun.training.weights import InitialWeights
 from sealrun.training.workers import Workers
 
