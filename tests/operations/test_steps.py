@@ -12,6 +12,7 @@ from support.processes import Command
 from support.processes import sealrun as command
 from support.recipes import grpo_recipe, sums, write_recipe, write_rows
 from support.speech import write_speech_recipe
+from support.sweeps import write_sweep
 from support.tiny import save_tiny_model, tiny_tokenizer
 from support.trainers import make_trainer
 
@@ -27,6 +28,7 @@ from sealrun.runs.chain import newest_seal
 from sealrun.runs.interfaces import say_nothing
 from sealrun.runs.seals import entries
 from sealrun.storage import cache_folder, hash_file, read_json
+from sealrun.sweeps.planning import prepare
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
 
@@ -244,6 +246,18 @@ def test_the_last_step_of_a_run_that_is_training_and_pruning_is_one_of_its_model
         running.send(signal.SIGKILL)
     train(write_recipe(tmp_path, "again", **keys), pause_after=found[-1].step)
     assert found[-1].weights_sha256 == pin(tmp_path / "again@last").origin.weights_sha256
+
+
+def test_all_runs_of_a_sweep_start_from_one_step_although_the_last_moves_while_they_are_planned(run, monkeypatch):
+    def then_more_training(*arguments, **options):
+        planned = planning.plan_recipe(*arguments, **options)
+        train(run.with_suffix(".json"))
+        return planned
+
+    monkeypatch.setattr("sealrun.sweeps.planning.plan_recipe", then_more_training)
+    sweep = prepare(write_sweep(run.parent, recipe={"model": "run@last"}, grid={"lora.r": [2, 4]}, seeds=[1]))
+    assert [sweep.plan(cell).lineage[0].step for cell in sweep.cells] == [3, 3]
+    assert command("sweep", "run", sweep.root, "--json").json["groups"]
 
 
 def test_naming_another_step_is_another_plan(run):

@@ -15,7 +15,10 @@ from sealrun.storage import Json
 commands = typer.Typer()
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="RUN_OR_MODEL", help="A finished run, a model's folder, or a Hub name[@revision].")
+    str,
+    typer.Argument(
+        metavar="RUN_OR_MODEL", help="A run[@best|@last|@STEP], a model's folder, or a Hub name[@revision]."
+    ),
 ]
 NewTokensOption = Annotated[int, typer.Option(min=1, help="Cut a completion off after this many tokens.")]
 

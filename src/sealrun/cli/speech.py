@@ -14,7 +14,7 @@ _IF_TRAINED = "For a model that was trained with one."
 
 @commands.command()
 def speak(
-    model: Annotated[str, typer.Argument(metavar="RUN", help="A finished speech run, or its exported model.")],
+    model: Annotated[str, typer.Argument(metavar="RUN", help="A speech run, RUN@STEP, or an exported model.")],
     text: Annotated[str, typer.Argument(help="The words, with timing marks if it was trained with them.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The .wav or .flac file to write.")],
     instruction: Annotated[str | None, typer.Option(help=f"How to speak. {_IF_TRAINED}")] = None,

@@ -11,6 +11,7 @@ from typing import Any
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.rendezvous import find_rendezvous
 from sealrun.operations import planning, training
+from sealrun.operations.starts import with_own_start
 from sealrun.plans.difference import differences
 from sealrun.plans.documents import Overrides
 from sealrun.plans.environment import current_environment
@@ -49,6 +50,7 @@ def prepare(
     # The rehearsal's few workers must not shrink a batch that is meant for a cluster.
     for_cluster = not saved and planning.read_recipe(path, overrides).slurm
     production = planning.plan(path, overrides, workers=None if for_cluster else workers, ask_stores=go is not None)
+    production = with_own_start(production)
     if production.details.rehearsal:
         raise InputError(f"{path} is itself a rehearsal. Give the production recipe, or its saved plan.")
     if go is not None:

@@ -49,7 +49,7 @@ def _reseeded(plan: Plan, seed: int, root: Path) -> Plan:
     recipe = plan.recipe.model_copy(update={"seed": seed, "output_dir": str(root), "checkpoint": checkpoint})
     if not seed_picks_rows(recipe):
         return plan.identified(recipe=recipe, created=timestamp())
-    again = plan_recipe(recipe)
+    again = plan_recipe(recipe, beside=[plan])
     if changes := differences(input_hashes(plan), input_hashes(again)):
         raise InputError("\n  ".join(["The inputs changed after the sweep:", *changes]) + "\nPut them back.")
     return again.model_copy(update={"environment": plan.environment})

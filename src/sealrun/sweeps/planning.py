@@ -133,13 +133,13 @@ def existing(root: Path, protocol: Protocol) -> Sweep | None:
 def _plan_all(protocol: Protocol, recipes: list[Recipe]) -> list[Plan]:
     """Reads and hashes the inputs once for all the recipes that differ only in their seed and optimizer."""
     planned: dict[str, Plan] = {}
-    plans = []
+    plans: list[Plan] = []
     for cell, recipe in zip(protocol.cells, recipes, strict=True):
         free: dict[str, Any] = {"training": _OPTIMIZER_KEYS} | ({} if seed_picks_rows(recipe) else {"seed": True})
         if (key := recipe.model_dump_json(exclude=free)) not in planned:
             try:
                 _require_sweepable(recipe, protocol.metric)
-                planned[key] = plan_recipe(recipe)
+                planned[key] = plan_recipe(recipe, beside=plans)
             except InputError as error:
                 raise InputError(f"{error}\n(With {describe(cell.settings)}.)") from error
         plans.append(planned[key].identified(recipe=recipe, created=timestamp()))
