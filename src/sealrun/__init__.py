@@ -14,9 +14,22 @@ if TYPE_CHECKING:
     from sealrun.operations.api import plan, train
     from sealrun.operations.evaluation import evaluate
     from sealrun.operations.export import export
+    from sealrun.operations.generation import generate
+    from sealrun.operations.pruning import prune
     from sealrun.operations.verification import verify
 
-__all__ = ["InputError", "SealCallback", "SealrunError", "evaluate", "export", "plan", "train", "verify"]
+__all__ = [
+    "InputError",
+    "SealCallback",
+    "SealrunError",
+    "evaluate",
+    "export",
+    "generate",
+    "plan",
+    "prune",
+    "train",
+    "verify",
+]
 
 _HOMES = {
     "SealCallback": "integrations.callback",
@@ -24,6 +37,8 @@ _HOMES = {
     "train": "operations.api",
     "verify": "operations.verification",
     "evaluate": "operations.evaluation",
+    "generate": "operations.generation",
+    "prune": "operations.pruning",
     "export": "operations.export",
 }
 

@@ -1,16 +1,16 @@
-"""`eval` and `generate`."""
+"""`eval`, `generate` and `chat`."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from sealrun.cli.chat import converse
 from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
+from sealrun.cli.evaluation_output import describe_evaluation
 from sealrun.cli.output import JsonFlag, SetOption, say, say_notes, show
 from sealrun.errors import InputError
-from sealrun.storage import Json
 
 commands = typer.Typer()
 
@@ -21,19 +21,24 @@ ModelArgument = Annotated[
     ),
 ]
 NewTokensOption = Annotated[int, typer.Option(min=1, help="Cut a completion off after this many tokens.")]
+TemperatureOption = Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")]
+SeedOption = Annotated[int, typer.Option(help="Decides the draws, above temperature 0.")]
 
 
 @commands.command("eval")
 def evaluate(
     model: ModelArgument,
-    data: Annotated[str, typer.Option(metavar="FILE", help="The held-out rows: a file or a glob.")],
+    data: Annotated[str, typer.Option(metavar="FILE", help="Held-out rows or plain text: a file or a glob.")],
     scorer: Annotated[
         str | None, typer.Option(metavar="NAME", help="exact, tool_call, number, wer or file.py:function.")
     ] = None,
     against: Annotated[str | None, typer.Option(metavar="OTHER", help="Pair each row with another model.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The file of per-row results. Default: under evaluations/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Per-row results, as .jsonl or .csv. Default: under evaluations/.")
+    ] = None,
     max_rows: Annotated[int | None, typer.Option(min=1, help="Take a fixed sample of this many rows.")] = None,
     max_new_tokens: NewTokensOption = 256,
+    max_length: Annotated[int | None, typer.Option(min=2, help="Read plain text this many tokens at a time.")] = None,
     tools: ToolsOption = None,
     system: SystemOption = None,
     column: ColumnOption = None,
@@ -45,6 +50,7 @@ def evaluate(
     from sealrun.operations import evaluation
 
     changes = data_overrides(tools, system, column, overrides)
+    arguments = [scorer, against, changes, max_rows, max_new_tokens, *filter(None, [max_length])]
     result = evaluation.evaluate(
         model,
         data,
@@ -53,13 +59,14 @@ def evaluate(
         overrides=changes,
         max_rows=max_rows,
         max_new_tokens=max_new_tokens,
+        max_length=max_length,
         allow_download=allow_download,
-        out=out or evaluation.default_results_file(model, data, scorer, against, changes, max_rows, max_new_tokens),
+        out=out or evaluation.default_results_file(model, data, *arguments),
         progress=lambda done, total: say(f"{done:,} of {total:,} measured") if done < total else None,
     )
-    result.pop("results", None)
+    rows = result.pop("results")
     say_notes(result.get("notes", ()))
-    show(result, as_json, _describe_evaluation)
+    show(result, as_json, lambda _: describe_evaluation(result, rows))
 
 
 @commands.command()
@@ -69,8 +76,8 @@ def generate(
         list[str] | None, typer.Argument(metavar="PROMPT...", help="Default: all of standard input.")
     ] = None,
     max_new_tokens: NewTokensOption = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
-    seed: Annotated[int, typer.Option(help="Decides the draws, above temperature 0.")] = 0,
+    temperature: TemperatureOption = 0.0,
+    seed: SeedOption = 0,
     tools: ToolsOption = None,
     system: SystemOption = None,
     overrides: SetOption = None,
@@ -95,6 +102,36 @@ def generate(
         say("note: A completion was cut off, by --max-new-tokens or by the model's context.")
 
 
+@commands.command()
+def chat(
+    model: ModelArgument,
+    max_new_tokens: NewTokensOption = 256,
+    temperature: TemperatureOption = 0.0,
+    seed: SeedOption = 0,
+    tools: ToolsOption = None,
+    system: SystemOption = None,
+    overrides: SetOption = None,
+    allow_download: DownloadFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Talk with a model, with the template, tools and system prompt that it was trained with."""
+    from sealrun.operations.generation import start_conversation
+    from sealrun.operations.saved_models import explaining_full_gpu
+
+    with explaining_full_gpu():
+        conversation = start_conversation(
+            model,
+            overrides=data_overrides(tools, system, None, overrides),
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            seed=seed,
+            allow_download=allow_download,
+        )
+        result = converse(conversation, quiet=as_json)
+    if as_json:
+        show(result, as_json, lambda _: ())
+
+
 def _piped_prompt() -> str:
     if sys.stdin.isatty():
         return ""
@@ -102,32 +139,3 @@ def _piped_prompt() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
     except UnicodeDecodeError as error:
         raise InputError("Standard input is not UTF-8. Send the prompt as UTF-8.") from error
-
-
-def _describe_evaluation(result: Json) -> Iterator[str]:
-    dropped = f", of which {result['dropped']:,} dropped as overlong" if result["dropped"] else ""
-    yield f"{result['rows']:,} rows of {result['data']}{dropped}. Intervals are 95%."
-    for measured in filter(None, [result, result.get("against")]):
-        yield from ("", measured["model"])
-        if measured["score"] is not None:
-            yield f"  score  {_figure(measured['score'], measured['interval'])}  by {result['scorer']}"
-        if best := measured.get("ceiling"):
-            yield f"         {_figure(best['score'], best['interval'])}  at best: real speech through the codec"
-        if measured["loss"] is not None:
-            yield f"  loss   {_figure(measured['loss'], measured['loss_interval'])}  per target token"
-        if result["scorer"]:
-            counts = f"{measured['unparseable']:,} unparseable, {measured['cut_off']:,} cut off"
-            yield f"  rows   {measured['scored']:,} scored, {counts}"
-    if "against" in result:
-        yield from ("", "The first minus the second, paired by row")
-        if score := result["difference"]:
-            counts = f"better on {score['wins']:,} rows, worse on {score['losses']:,}, p = {score['p_value']:.2g}"
-            yield f"  score  {_figure(score['mean'], score['interval'], '+')}  {counts}"
-        if loss := result["loss_difference"]:
-            yield f"  loss   {_figure(loss['mean'], loss['interval'], '+')}"
-    yield from ("", f"Per-row results: {result['results_file']}")
-
-
-def _figure(value: float, interval: list[float] | None, sign: str = "") -> str:
-    bounds = f" ({interval[0]:{sign}.4f} to {interval[1]:{sign}.4f})" if interval else ""
-    return f"{value:{sign}.4f}{bounds}"

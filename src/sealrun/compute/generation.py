@@ -1,8 +1,8 @@
-"""The one generator, for GRPO, evaluation and `sealrun generate`."""
+"""The one generator, for GRPO, evaluation, `sealrun generate` and `sealrun chat`."""
 
 import random
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -40,6 +40,7 @@ class _Request:
     room: int
     stop_ids: Collection[int]
     draws: random.Random
+    watch: Callable[[list[int]], bool] | None
     completion: Completion = field(default_factory=Completion)
 
     def take(self, token: int) -> bool:
@@ -48,6 +49,8 @@ class _Request:
             raise Diverged("The model's logits are not finite, so it has diverged. Train it with a lower rate.")
         self.completion.ids.append(token)
         self.completion.finished = token in self.stop_ids
+        if self.watch and not self.watch(self.completion.ids):
+            return False
         return not self.completion.finished and len(self.completion.ids) < self.room
 
 
@@ -69,13 +72,17 @@ def generate(
     temperature: float = 0.0,
     seeds: list[int] | None = None,
     trunk: Trunk | None = None,
+    watch: Callable[[list[int]], bool] | None = None,
 ) -> list[Completion]:
-    """Greedy at temperature 0. A row's random draws follow from its seed, whatever else is in the batch."""
+    """Greedy at temperature 0. A row's random draws follow from its seed, whatever else is in the batch.
+
+    `watch` gets a completion's tokens whenever it has one more, and says whether it may go on.
+    """
     context = context_length(network.causal_lm.config)
     requests = []
     for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True):
         room = min(max_new_tokens, context - len(prompt)) if context else max_new_tokens
-        requests.append(_Request(prompt, room, stop_ids, random.Random(seed)))
+        requests.append(_Request(prompt, room, stop_ids, random.Random(seed), watch))
     waiting = sorted((request for request in requests if request.room > 0), key=lambda request: request.prompt)
     with generating(network, packs=max_new_tokens >= _STEPS_WORTH_PACKING):
         if network.path == "plain":
@@ -172,14 +179,24 @@ def _decode_plainly(network: Network, request: _Request, temperature: float) -> 
 
     def force(ids: Tensor, logits: Tensor) -> Tensor:
         token = choose(logits.float(), logits.new_tensor([[request.draws.random()]], dtype=torch.float64), temperature)
-        request.take(int(token))
+        nonlocal goes_on
+        goes_on = request.take(int(token))
         return torch.full_like(logits, -torch.inf).index_fill_(1, token, 0.0)
 
-    model, prompt = network.causal_lm, network.tensor([request.prompt])
+    def has_ended(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+        return ids.new_full((1,), not goes_on, dtype=torch.bool)
+
+    model, prompt, goes_on = network.causal_lm, network.tensor([request.prompt]), True
     own_settings = model.generation_config  # its repetition penalty and the like would change the policy
     model.generation_config = GenerationConfig(eos_token_id=list(request.stop_ids) or None, pad_token_id=0)
     try:
         mask = torch.ones_like(prompt)
-        model.generate(prompt, attention_mask=mask, max_new_tokens=request.room, logits_processor=[force])
+        model.generate(
+            prompt,
+            attention_mask=mask,
+            max_new_tokens=request.room,
+            logits_processor=[force],
+            stopping_criteria=[has_ended],
+        )
     finally:
         model.generation_config = own_settings

@@ -55,33 +55,43 @@ def _fitting_dtype(pin: ModelPin, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cpu" or torch.cuda.is_bf16_supported(False) else torch.float16
 
 
-class Candidate:
-    def __init__(self, pin: ModelPin, renderer: Renderer, *, use_cpu: bool = False) -> None:
-        self.renderer, self._pin, self._device = renderer, pin, choose_device(use_cpu)
-        self.reader = ReplyReader(renderer)
-        config = load_config(pin)
-        self._context = context_length(config)
-        self._vocabulary = embedding_count(pin) or math.inf
+class SavedModel:
+    def __init__(self, pin: ModelPin, *, use_cpu: bool = False) -> None:
+        self._pin, self._device = pin, choose_device(use_cpu)
+        self.context = context_length(load_config(pin))
+        self.vocabulary = embedding_count(pin) or math.inf
         self._dtype = _fitting_dtype(pin, self._device)
 
     @property
     def notes(self) -> list[str]:
         if self._dtype == torch.float32:
-            return self.renderer.notes
+            return []
         name = str(self._dtype).removeprefix("torch.")
-        return [*self.renderer.notes, f"The model does not fit this device in float32, so it computes in {name}."]
+        return [f"The model does not fit this device in float32, so it computes in {name}."]
 
     @cached_property
-    def _network(self) -> Network:
+    def network(self) -> Network:
         # In 16 bits, merging would round much of an adapter away.
         model = load_model(self._pin, self._device, dtype=self._dtype, merged=self._dtype == torch.float32)
         network = Network(model.requires_grad_(False), dtype=self._dtype)
         settle(network, first_path(network.device), generates=True)
         return network
 
+
+class Candidate(SavedModel):
+    """One that is asked through its chat template."""
+
+    def __init__(self, pin: ModelPin, renderer: Renderer, *, use_cpu: bool = False) -> None:
+        super().__init__(pin, use_cpu=use_cpu)
+        self.renderer, self.reader = renderer, ReplyReader(renderer)
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.renderer.notes, *super().notes]
+
     def overlong_rows(self, rows: Dataset[Row] | list[Row], *, loss: bool, policy: str | None) -> set[int]:
         """Renders every row, and refuses those that cannot be measured, unless they may be dropped."""
-        whole, prompt = Limit(policy, context=self._context), Limit(policy, context=self._context, reserve=1)
+        whole, prompt = Limit(policy, context=self.context), Limit(policy, context=self.context, reserve=1)
         lengths: dict[Limit, dict[int, int]] = {whole: {}, prompt: {}}
         problems = Problems()
         for number, row in enumerate(rows):
@@ -114,7 +124,7 @@ class Candidate:
             found = [RowResult(row.place) for row in kept]
             if scorer:
                 trained = TrainerState(global_step=1, max_steps=1, epoch=1, num_train_epochs=1)
-                found = score_rows(self._network, self.reader, kept, scorer, max_new_tokens, trained)
+                found = score_rows(self.network, self.reader, kept, scorer, max_new_tokens, trained)
             whole = (replace(one, loss=mean, target_tokens=n) for one, (mean, n) in zip(found, losses, strict=True))
             results += [RowResult(row.place, dropped=True) if n in dropped else next(whole) for n, row in chunk.items()]
             progress(len(results), len(rows))
@@ -123,7 +133,7 @@ class Candidate:
     def complete(self, rows: list[Row], max_new_tokens: int, temperature: float, seeds: list[int]) -> list[Json]:
         self.overlong_rows(rows, loss=False, policy=None)
         prompts, stops = [self.renderer.prompt(row) for row in rows], self.renderer.stop_ids
-        completions = generate(self._network, prompts, stops, max_new_tokens, temperature=temperature, seeds=seeds)
+        completions = generate(self.network, prompts, stops, max_new_tokens, temperature=temperature, seeds=seeds)
         replies = map(self.reader.read, rows, prompts, (done.ids for done in completions))
         return [
             {"completion": reply.unframed, "finished": done.finished, "tool_calls": reply.calls}
@@ -132,7 +142,7 @@ class Candidate:
 
     def _length(self, row: Row, room: float, *, whole: bool) -> int:
         texts = [ids for ids, _ in self.renderer.sequences(row, room)] if whole else [self.renderer.prompt(row, room)]
-        if (highest := max(map(max, texts))) >= self._vocabulary:
+        if (highest := max(map(max, texts))) >= self.vocabulary:
             raise InputError(
                 f"{row.place}: the model has no embedding for the token {self.renderer.text([highest])}. "
                 "Use the model's own tokenizer."
@@ -143,7 +153,7 @@ class Candidate:
         """Each row's loss per target token, and how many it has."""
         by_row = [self.renderer.sequences(row) for row in rows]
         flat = [sequence for sequences in by_row for sequence in sequences]
-        sums = iter(self._network.losses(flat) if flat else ())
+        sums = iter(self.network.losses(flat) if flat else ())
         results = []
         for row, sequences in zip(rows, by_row, strict=True):
             total, tokens = sum(next(sums) for _ in sequences), sum(len(trained) for _, trained in sequences)

@@ -1,15 +1,10 @@
-"""Per-row results, and their file, which never lies inside a run, and never replaces another kind of file."""
+"""Per-row results."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from sealrun.errors import InputError
-from sealrun.runs.layout import enclosing_run
-from sealrun.storage import Json, staged
-
-FORMAT = 1
-_OPENING = b'{"format": 1, "place": '
+from sealrun.data.rows import Row
+from sealrun.scoring.scores import reference
+from sealrun.storage import Json
 
 
 @dataclass(frozen=True)
@@ -38,19 +33,8 @@ class RowResult(Measured):
     extra: Json = field(default_factory=dict)
 
 
-def check_destination(path: Path) -> None:
-    if run := enclosing_run(path):
-        raise InputError(f"{path} lies inside the run {run}, which is sealed. Write the results somewhere else.")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file for the results, such as {path / 'results.jsonl'}.")
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(len(_OPENING)) != _OPENING:
-                raise InputError(f"{path} exists and is not a file of results, so it is kept. Choose another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail now, and not after the work
-
-
-def write_results(path: Path, results: list[Json]) -> None:
-    with staged(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        for result in results:
-            file.write(json.dumps({"format": FORMAT, **result}, ensure_ascii=False, allow_nan=False) + "\n")
+def as_asked(row: Row, system: str | None) -> Json:
+    """A row's prompt and reference. The prompt is its messages, unless it is one text under the usual system prompt."""
+    turns = row.prompt[1:] if row.prompt[0] == {"role": "system", "content": system} else row.prompt
+    prompt = turns[0]["content"] if row.as_text and len(turns) == 1 else row.prompt
+    return {"place": row.place, "prompt": prompt, "reference": reference(row)}

@@ -2,18 +2,25 @@
 
 import gc
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from sealrun.data.dataset import Dataset, open_dataset, require_mapped
 from sealrun.data.order import subset
+from sealrun.data.originals import own_columns
 from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import PROMPTS, TARGETS
-from sealrun.evaluation.results import RowResult, check_destination, write_results
+from sealrun.errors import InputError
+from sealrun.evaluation.files import check_destination, write_results
+from sealrun.evaluation.results import RowResult, as_asked
 from sealrun.evaluation.summary import compare, summarize
+from sealrun.operations.given import are_rows, given, plain, plain_overrides
 from sealrun.operations.saved_models import (
     ARGUMENTS,
     Evaluation,
@@ -26,69 +33,129 @@ from sealrun.operations.saved_models import (
     with_trained_columns,
 )
 from sealrun.operations.speech import evaluate_speech
+from sealrun.operations.text_evaluation import evaluate_text, has_text_rows, is_text_file
 from sealrun.plans.codecs import saved_speech
 from sealrun.plans.documents import Overrides, validate
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.recipe import ModelSettings, TemplateSettings
 from sealrun.runs.layout import enclosing_run
+from sealrun.scoring.functions import FunctionScorer, scorer_of
 from sealrun.scoring.scorers import Scorer, load_scorer
 from sealrun.scoring.scores import logged_means
+from sealrun.settings import Section
 from sealrun.storage import Json, hash_value
 
 Progress = Callable[[int, int], None]
 """Takes the rows done and the rows in all."""
 
 
+class _Window(Section):
+    max_length: Annotated[int, Field(ge=2)] | None
+
+
 @explaining_full_gpu()
 def evaluate(
     model: str | Path,
-    data: str | Path,
+    data: str | Path | Iterable[Mapping[str, Any]],
     *,
-    scorer: str | None = None,
+    scorer: str | Callable[..., Any] | None = None,
     against: str | Path | None = None,
     overrides: Overrides | None = None,
     max_rows: int | None = None,
     max_new_tokens: int = 256,
+    max_length: int | None = None,
     allow_download: bool = False,
     out: str | Path | None = None,
     progress: Progress | None = None,
 ) -> Json:
     """The held-out loss of a run, a model's folder or a Hub model, and with `scorer` the score of its completions.
 
-    Rows get the tools and system prompt that the model was trained with. `overrides` sets a recipe's
-    `data` and `chat_template_kwargs` keys. The per-row results are returned, and written to `out`.
+    `data` is a file, a glob or the rows themselves. Rows get the tools and system prompt that the model was trained
+    with, and plain text is read `max_length` tokens at a time. `overrides` sets a recipe's `data` and
+    `chat_template_kwargs` keys. The per-row results are returned, and written to `out`.
     """
-    arguments = {"data": str(data), "scorer": scorer, "max_rows": max_rows, "max_new_tokens": max_new_tokens}
-    request = validate(Evaluation, arguments, ARGUMENTS)
     out = None if out is None else Path(out).expanduser()
     if out is not None:
         check_destination(out)
-    names = [named_model(name, allow_download) for name in (model, against) if name is not None]
+    window = validate(_Window, plain({"max_length": max_length}), ARGUMENTS).max_length
+    with given() as held:
+        arguments = {
+            "data": held.rows(data, "data") if are_rows(data) else data,
+            "scorer": "a function" if callable(scorer) else scorer,
+            "max_rows": max_rows,
+            "max_new_tokens": max_new_tokens,
+        }
+        request = validate(Evaluation, plain(arguments), ARGUMENTS)
+        names = [named_model(name, allow_download) for name in (model, against) if name is not None]
+        report = _evaluate(names, request, scorer, plain_overrides(overrides), window, progress)
+        report |= {"data": held.worded(report["data"]), "notes": list(map(held.worded, report["notes"]))}
+        for line in report["results"]:
+            line["place"] = held.worded(line["place"])
+    if out is not None:
+        write_results(out, report["results"])
+    return report | {"results_file": out and str(out)}
+
+
+def _evaluate(
+    names: list[ModelSettings],
+    request: Evaluation,
+    scorer: str | Callable[..., Any] | None,
+    overrides: Overrides,
+    window: int | None,
+    progress: Progress | None,
+) -> Json:
+    """Finds out what kind of model and of data these are."""
     pins = [pin_saved(name) for name in names]
-    if scorer == "wer" or any(map(saved_speech, pins)):
-        return _written(evaluate_speech(names, pins, request, overrides, progress), out)
-    overrides = overrides if isinstance(overrides, Mapping) else list(overrides or ())
-    judge = load_scorer(request.scorer) if request.scorer else None
-    settings = with_trained_columns(prompting(pins, overrides, request.data).data, request.data, pins)
+    is_speech = scorer == "wer" or any(map(saved_speech, pins))
+    if not is_speech:
+        settings = prompting(pins, overrides).data
+        is_text = is_text_file(request.data, settings.encoding)
+        if is_text and scorer:
+            raise InputError(f"{request.data} is plain text, which has no prompts to score. Leave out the scorer.")
+        if not is_text:
+            settings = with_trained_columns(prompting(pins, overrides, request.data).data, request.data, pins)
+        if is_text or (not scorer and has_text_rows(request.data, settings)):
+            return evaluate_text([str(name.name) for name in names], pins, request, settings, window, progress)
+    if window:
+        raise InputError("--max-length cuts plain text into windows, and these rows are read whole. Leave it out.")
+    if is_speech:
+        return evaluate_speech(names, pins, request, overrides, progress)
+    return _evaluate_chat(names, pins, request, scorer, settings, overrides, progress)
+
+
+def _evaluate_chat(
+    names: list[ModelSettings],
+    pins: list[ModelPin],
+    request: Evaluation,
+    scorer: str | Callable[..., Any] | None,
+    settings: DataSettings,
+    overrides: Overrides,
+    progress: Progress | None,
+) -> Json:
+    judge = scorer_of(scorer) if callable(scorer) else load_scorer(request.scorer) if request.scorer else None
     rows = open_dataset(request.data, settings, PROMPTS if judge else TARGETS)
     require_mapped([rows])
-    rows = rows.read_by_user() if judge and judge.sha256 else rows
+    rows = rows.read_by_user() if isinstance(judge, FunctionScorer) else rows
     if judge:
         judge.require_scorable(rows)
-    rows = subset(rows, max_rows, 0) if max_rows else rows
+    rows = subset(rows, request.max_rows, 0) if request.max_rows else rows
+    columns = own_columns(rows)
     # Both models see the same rows, and each sees them through its own template.
     layouts = [prompting([pin, *pins], overrides, request.data) for pin in pins]
-    (results, *other), notes = _measure(pins, layouts, rows, judge, max_new_tokens, progress=progress)
+    (results, *other), notes = _measure(pins, layouts, rows, judge, request.max_new_tokens, progress=progress)
     report = {
         "model": names[0].name,
         "data": request.data,
-        "scorer": scorer,
+        "scorer": judge.name if judge and callable(scorer) else scorer,
         "rows": len(rows),
         **summarize(results),
         "dropped": sum(result.dropped for result in results),
         "logged": logged_means(result.logged for result in results),
     }
-    lines = list(map(_line, results))
+    lines = [
+        as_asked(row, settings.system) | _line(result) | {"columns": own}
+        for row, result, own in zip(rows, results, columns, strict=True)
+    ]
     for theirs in other:
         report |= {"against": {"model": names[1].name, **summarize(theirs)}, **compare(results, theirs)}
         if any(a.target_tokens != b.target_tokens for a, b in zip(results, theirs, strict=True)):
@@ -96,7 +163,7 @@ def evaluate(
         lines = [
             line | {"against": _line(found, "place", "dropped")} for line, found in zip(lines, theirs, strict=True)
         ]
-    return _written(report | {"notes": notes, "results": lines}, out)
+    return report | {"notes": notes, "results": lines}
 
 
 def evaluate_rows(
@@ -110,8 +177,9 @@ def evaluate_rows(
     loss: bool = True,
     use_cpu: bool = False,
 ) -> list[Json]:
-    """The lines of a results file, in the files' order, for a caller that holds a recipe's settings.
+    """Each row's result, in the files' order, for a caller that holds a recipe's settings.
 
+    The rows may be private, so a result holds neither prompt, reference nor columns.
     Nobody is there to correct a row, so one whose calls no reply could match is dropped.
     """
     judge = load_scorer(scorer) if scorer else None
@@ -131,12 +199,6 @@ def default_results_file(model: str, data: str, *arguments: object) -> Path:
     names = [re.sub(r"[^\w-]+", "_", Path(name).resolve().name.partition(".json")[0])[:60] for name in (model, data)]
     key = hash_value(repr([Path(model).resolve(), Path(data).resolve(), *arguments]))
     return (run.parent if run else Path()) / "evaluations" / f"{'-'.join(names)}-{key[:8]}.jsonl"
-
-
-def _written(report: Json, out: Path | None) -> Json:
-    if out is not None:
-        write_results(out, report["results"])
-    return report | {"results_file": out and str(out)}
 
 
 def _measure(

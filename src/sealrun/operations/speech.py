@@ -10,8 +10,9 @@ from typing import Annotated
 from pydantic import Field
 
 from sealrun.data.audio import read_sound, write_sound
-from sealrun.data.dataset import open_dataset, require_mapped
+from sealrun.data.dataset import Dataset, open_dataset, require_mapped
 from sealrun.data.order import subset
+from sealrun.data.originals import own_columns
 from sealrun.data.records import RowError
 from sealrun.data.settings import DataSettings
 from sealrun.data.speech import Clip, Prompt, Spoken, Utterance
@@ -116,7 +117,8 @@ def evaluate_speech(
     if scorer not in (None, "wer"):
         raise InputError(f'{name} is a speech model, and "{scorer}" scores text. Use --scorer wer, or none.')
     whisper = _pin_listener(settings.listener, allow_download) if scorer else None
-    rows = [_open_rows(data, settings.data, model, request.max_rows) for model in models]
+    opened = [_open_rows(data, settings.data, model, request.max_rows) for model in models]
+    rows, columns = [list(each) for each in opened], own_columns(opened[0])
 
     from sealrun.evaluation.listening import Listener
     from sealrun.evaluation.speech import SpeechResult, compare_speech, measure, summarize_speech
@@ -144,7 +146,7 @@ def evaluate_speech(
     results, *other = measured
     report = {"model": name, "data": data, "scorer": scorer, "rows": len(rows[0]), **summarize_speech(results)}
     report |= {"dropped": len(rows[0]) - len(kept), "listener": whisper and whisper.identity | {"name": whisper.name}}
-    lines = [result.to_json() for result in results]
+    lines = [result.to_json() | {"columns": columns[number]} for number, result in zip(kept, results, strict=True)]
     for theirs in other:
         report |= {"against": {"model": names[1].name, **summarize_speech(theirs)}, **compare_speech(results, theirs)}
         lines = [line | {"against": found.to_json()} for line, found in zip(lines, theirs, strict=True)]
@@ -228,9 +230,9 @@ def _pin_listener(settings: ListenerSettings, allow_download: bool) -> Pin:
         raise InputError(f"The scorer wer listens with {settings.name} (listener.name).\n{error}") from error
 
 
-def _open_rows(data: str, settings: DataSettings, model: _Model, max_rows: int | None) -> list[Utterance]:
+def _open_rows(data: str, settings: DataSettings, model: _Model, max_rows: int | None) -> Dataset[Utterance]:
     settings = with_trained_columns(settings, data, [model.pin])
     shape = Spoken(model.saved.codec.code_format, list(model.saved.prompt))
     rows = open_dataset(data, settings, shape.without_switches())
     require_mapped([rows])
-    return list(subset(rows, max_rows, 0) if max_rows else rows)
+    return subset(rows, max_rows, 0) if max_rows else rows

@@ -10,16 +10,40 @@ import os
 import reprlib
 import sys
 import threading
-from collections.abc import Coroutine, Iterable
+import traceback
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sealrun.data.rows import Row
-from sealrun.errors import SealrunError
+from sealrun.errors import InputError, SealrunError
 from sealrun.scoring.replies import Reply
 from sealrun.scoring.scores import Score, Scorer, logged_means, reference
 from sealrun.storage import Json
-from sealrun.usercode import UserFunction
+from sealrun.usercode import LoadedFunction, UserFunction
+
+
+@dataclass(frozen=True)
+class _InMemory(UserFunction):
+    function: Callable[..., Any]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def load(self, failure: type[SealrunError] = InputError) -> LoadedFunction:
+        return LoadedFunction(self.function, "")
+
+    def describe(self, error: BaseException) -> str:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if last.filename == __file__ else f" at {last.filename}, line {last.lineno}"
+        return f"{type(error).__name__}{where}: {error}"
+
+
+def scorer_of(function: Callable[..., Any]) -> "FunctionScorer":
+    """For a function that has no file to hash, and so can be part of no plan."""
+    return FunctionScorer(_InMemory(Path(), getattr(function, "__name__", type(function).__name__), function))
 
 
 class FunctionScorer(Scorer):
