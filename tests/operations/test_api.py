@@ -56,6 +56,14 @@ def test_the_same_rows_give_the_same_plan_in_memory_as_in_a_file_and_planning_le
     assert ids == {command("plan", "recipe.json", "--json").json["plan_id"]}
 
 
+def test_the_nulls_that_a_dataset_pads_its_objects_with_are_not_trained_on():
+    made = [{"name": "f", "arguments": {"city": "Oslo"}}, {"name": "g", "arguments": {"days": 2}}]
+    rows = [{"prompt": call["name"], "completion": [call]} for call in made]
+    table = datasets.Dataset.from_list(rows)
+    assert table[0] != rows[0]
+    assert sealrun.plan(recipe(dataset=table))["plan_id"] == sealrun.plan(recipe(dataset=rows))["plan_id"]
+
+
 def test_paths_and_numpy_numbers_stand_for_their_plain_values():
     Path("far").mkdir()
     Path("far/recipe.json").write_text(json.dumps(recipe(dataset="absent.jsonl", training={}), default=str))

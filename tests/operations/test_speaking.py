@@ -205,7 +205,7 @@ def test_wer_is_all_errors_over_all_words_beside_that_of_the_real_speech(run, tm
     monkeypatch.setattr("sealrun.evaluation.listening.Listener", KnowsTheRows)
     sealrun.train(write_speech_recipe(tmp_path, "untrained", ROWS, training={"max_steps": 1}))
     # The real speech of the last row is that of the first, so its two words are heard as one other.
-    data = write_rows(tmp_path / "dev.jsonl", [*ROWS[:2], ROWS[2] | {"codes": ROWS[0]["codes"]}])
+    data = write_rows(tmp_path / "dev.jsonl", [*ROWS[:2], ROWS[2] | {"codes": ROWS[0]["codes"], "Speaker ID": 7}])
     overrides = {"listener.name": str(tiny_codec()), "temperature": 0}
     options = {"scorer": "wer", "overrides": overrides, "max_new_tokens": 5, "out": tmp_path / "rows.jsonl"}
     report = evaluate(run, data, against=tmp_path / "untrained", **options)
@@ -213,6 +213,7 @@ def test_wer_is_all_errors_over_all_words_beside_that_of_the_real_speech(run, tm
     assert report["ceiling"]["score"] == pytest.approx(2 / 6)
     assert (report["difference"]["mean"], report["difference"]["wins"]) == (pytest.approx(-1), 3)
     assert [line["ceiling"]["heard"] for line in read_lines(tmp_path / "rows.jsonl")] == ["a", "b c d", "a"]
+    assert report["results"][2]["columns"] == {"Speaker ID": 7}
 
 
 @pytest.mark.parametrize(

@@ -176,17 +176,18 @@ def _next_prompts(waiting: deque[_Request], most_rows: int, most_tokens: int) ->
 
 def _decode_plainly(network: Network, request: _Request, temperature: float) -> None:
     """The model's own loop and cache, made to follow our choice of each token."""
+    goes_on = True
 
     def force(ids: Tensor, logits: Tensor) -> Tensor:
-        token = choose(logits.float(), logits.new_tensor([[request.draws.random()]], dtype=torch.float64), temperature)
         nonlocal goes_on
+        token = choose(logits.float(), logits.new_tensor([[request.draws.random()]], dtype=torch.float64), temperature)
         goes_on = request.take(int(token))
         return torch.full_like(logits, -torch.inf).index_fill_(1, token, 0.0)
 
     def has_ended(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
         return ids.new_full((1,), not goes_on, dtype=torch.bool)
 
-    model, prompt, goes_on = network.causal_lm, network.tensor([request.prompt]), True
+    model, prompt = network.causal_lm, network.tensor([request.prompt])
     own_settings = model.generation_config  # its repetition penalty and the like would change the policy
     model.generation_config = GenerationConfig(eos_token_id=list(request.stop_ids) or None, pad_token_id=0)
     try:

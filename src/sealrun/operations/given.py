@@ -145,9 +145,17 @@ def _each(rows: Any, key: str) -> Iterator[Any]:
         raise InputError(f"{key} is of type {type(rows).__name__}, and has no length. Give a list of its rows.")
     if not len(rows):
         raise InputError(f"{key} is an empty list. Give at least one row or file.")
-    if hasattr(rows, "iloc"):
-        return iter(rows.to_dict("records"))
-    return iter(rows.to_pylist() if hasattr(rows, "to_pylist") else rows)
+    features = rows.features if hasattr(rows, "column_names") and hasattr(rows, "features") else {}
+    # Arrow gives each object all the others' keys as nulls, unless its column is kept as JSON.
+    padded = {name for name, kind in features.items() if "Json(" not in repr(kind)}
+    for row in rows.to_dict("records") if hasattr(rows, "iloc") else rows:
+        yield row | {name: _unpadded(_native(row[name])) for name in padded & row.keys()} if padded else row
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unpadded(_native(item)) for name, item in value.items() if item is not None}
+    return [_unpadded(_native(item)) for item in value] if isinstance(value, list) else value
 
 
 def _native(value: Any) -> Any:
