@@ -52,8 +52,8 @@ def test_a_folder_of_runs_gives_one_table_with_only_the_settings_that_differ(tmp
     assert found["run-2"]["last_metrics"] == {"loss": 2 + 1 / 3, "eval_loss": formula(high) + 1}
     assert command("status", low.folder, "--json").json.items() <= (found["run-10"] | {"slurm": None}).items()
     output = command("status", tmp_path / "runs").stdout
-    assert "paused     3 of 4" in line_of("run-2", output) and line_of("run-2", output).endswith("at 2 *")
-    assert line_of("run-10", output).endswith("at 2") and "[A]" not in output
+    assert "paused     3 of 4" in line_of("run-2", output) and "at 2 *" in line_of("run-2", output)
+    assert "at 2  " in line_of("run-10", output) and "[A]" not in output
 
 
 def test_the_json_of_one_run_gains_no_key(tmp_path):
@@ -107,7 +107,7 @@ def test_values_that_were_not_measured_alike_are_never_ranked_or_drawn_together(
     make_run(tmp_path, "other", 0.01, **keys)
     output = command("status", tmp_path / "runs").stdout
     assert said in output and "[B]" in line_of("other", output) and "[A]" in line_of("a", output)
-    assert [name for name in ("a", "b", "other") if line_of(name, output).endswith("*")] == ["b"]
+    assert [name for name in ("a", "b", "other") if "*" in line_of(name, output)] == ["b"]
     command("report", tmp_path / "runs")
     page = open_page(tmp_path / "runs/report.html")
     lines = 'path[clip-path][style*="--line"]'
@@ -145,6 +145,7 @@ def test_damaged_and_foreign_folders_are_named_and_hide_no_run(tmp_path, open_pa
     assert command("report", runs, "--json", status=1).json["problems"][0].startswith("edited: metrics.jsonl")
     page = open_page(runs / "report.html")
     assert "edited: metrics.jsonl" in page.locator(".bad").inner_text() and page.locator("tbody tr").count() == 5
+    assert page.get_by_role("img", name="eval_loss [A]").locator('path[clip-path][style*="--line"]').count() == 1
 
     result = command("status", runs / "whole", runs / "typo", status=2)
     assert line_of("whole", result.stdout) and "typo" in result.stderr

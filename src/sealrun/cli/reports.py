@@ -14,6 +14,7 @@ from sealrun.storage import write_text
 
 commands = typer.Typer()
 _REPORT = "report.html"
+_SHOWN = 20
 
 
 @commands.command()
@@ -51,7 +52,12 @@ def report(
     show(result, as_json, lambda result: [f"Wrote {result['report']}"])
     if problems:
         subject = "a run" if paths[1:] else path
-        say("\n  ".join([f"error: {subject} fails verification, as the page says at its top:", *problems]))
+        more = [f"and {len(problems) - _SHOWN:,} more (--json lists them all)"] if problems[_SHOWN:] else []
+        say(
+            "\n  ".join(
+                [f"error: {subject} fails verification, as the page says at its top:", *problems[:_SHOWN], *more]
+            )
+        )
         raise typer.Exit(1)
     require_paths(paths)
 

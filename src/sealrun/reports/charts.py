@@ -186,7 +186,7 @@ def _draw(axes: Axes, line: Series, place: int) -> Any:
     if line.low is not None and line.high is not None:
         axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.16, linewidth=0)
     marker = "o" if (len(line.x) <= 40 and not line.faint) or not line.joined else ""
-    width, opacity = (0, 0.7) if not line.joined else (0.6, 0.5) if line.faint else (1.4, 1)
+    width, opacity = (0, 0.7) if not line.joined else (0.7, 0.7) if line.faint else (1.4, 1)
     return axes.plot(line.x, line.y, color=colour, linewidth=width, alpha=opacity, marker=marker, markersize=3.5)[0]
 
 

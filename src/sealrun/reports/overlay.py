@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from sealrun.reports.charts import COLOURS, Series, line_chart, thinned
 from sealrun.reports.curves import Curves, measures
-from sealrun.reports.page import Block, key, side_by_side
+from sealrun.reports.page import Block, key, paragraph, side_by_side
 
 MOST_NAMED = len(COLOURS)
+_MOST_CHARTS = 24
 _SPREAD = 30
 """Curves whose peaks are further apart than this factor get a logarithmic axis, so that one cannot flatten the rest."""
 
@@ -22,23 +23,38 @@ class Line:
 
 
 def overlay(lines: Sequence[Line]) -> Iterator[Block]:
-    """The first lines have a colour and a name, and the rest are grey."""
-    named, charts = lines[:MOST_NAMED], []
-    for name in measures(name for line in named for name in line.curves):
-        for letter in dict.fromkeys(line.letters.get(name) for line in named if name in line.curves):
-            series = [
-                _series(line.curves[name], place if place < MOST_NAMED else None)
-                for place, line in enumerate(lines)
-                if name in line.curves and line.letters.get(name) == letter
-            ]
-            peaks = [max(each.y) for each in series]
-            wide = min(min(each.y) for each in series) > 0 and max(peaks) > _SPREAD * min(peaks)
-            title = name + (f" [{letter}]" if letter else "") + (", on a logarithmic axis" if wide else "")
-            charts.append(line_chart(title, "update", _merged(series), logarithmic=wide, legend=False))
-    if charts:
-        grey = sum(bool(line.curves) for line in lines[MOST_NAMED:])
-        yield key([line.label for line in named], f"{grey:,} more" if grey else None)
-        yield side_by_side(*charts)
+    """The first lines have a colour and a name, and the rest are grey. A metric that is always 0 is left out."""
+    names = dict.fromkeys(
+        name
+        for part in (lines[:MOST_NAMED], lines[MOST_NAMED:])
+        for name in measures(name for line in part for name, curve in line.curves.items() if any(curve.values()))
+    )
+    wanted = [
+        (name, letter)
+        for name in names
+        for letter in dict.fromkeys(line.letters.get(name) for line in lines if name in line.curves)
+    ]
+    if not wanted:
+        return
+    grey = sum(bool(line.curves) for line in lines[MOST_NAMED:])
+    yield key([line.label for line in lines[:MOST_NAMED]], f"{grey:,} more" if grey else None)
+    yield side_by_side(*(_chart(lines, name, letter) for name, letter in wanted[:_MOST_CHARTS]))
+    if wanted[_MOST_CHARTS:]:
+        yield paragraph(
+            f"These are the first {_MOST_CHARTS} of {len(wanted):,} charts. A run's own page has all its curves."
+        )
+
+
+def _chart(lines: Sequence[Line], name: str, letter: str | None) -> Block:
+    series = [
+        _series(line.curves[name], place if place < MOST_NAMED else None)
+        for place, line in enumerate(lines)
+        if name in line.curves and line.letters.get(name) == letter
+    ]
+    peaks = [max(each.y) for each in series]
+    wide = min(min(each.y) for each in series) > 0 and max(peaks) > _SPREAD * min(peaks)
+    title = name + (f" [{letter}]" if letter else "") + (", on a logarithmic axis" if wide else "")
+    return line_chart(title, "update", _merged(series), logarithmic=wide, legend=False)
 
 
 def _series(curve: dict[int, float], colour: int | None) -> Series:

@@ -34,15 +34,14 @@ def overview_table(found: Overview) -> Table:
         ("status", [_state(run) + (", DAMAGED" if run.problems else "") for run in runs]),
         ("updates", [f"{run.status.steps:,} of {run.status.total_updates:,}" for run in runs]),
     ]
-    settings, rest, notes = _settings(found)
-    columns += settings
+    settings, notes = _settings(found)
     for name in dict.fromkeys(name for run in runs for name in run.status.lead):
         columns.append((f"last {name}", [_number(run.status.lead.get(name)) for run in runs]))
     for goal in found.goals:
         columns += _held_out(found, goal)
     if found.goals:
         notes.insert(0, "A best value is given with its update. * marks the best of the runs that were measured alike.")
-    header, cells = zip(*columns, *rest, strict=True)
+    header, cells = zip(*columns, *settings, strict=True)  # the settings come last, as they may not fit
     return Table(list(header), list(map(list, zip(*cells, strict=True))), notes)
 
 
@@ -92,7 +91,7 @@ def _state(run: Entry) -> str:
 _Columns = list[tuple[str, list[str]]]
 
 
-def _settings(found: Overview) -> tuple[_Columns, _Columns, list[str]]:
+def _settings(found: Overview) -> tuple[_Columns, list[str]]:
     """The settings that vary most get a column each. The others share one, which names only their unusual values."""
     places = range(len(found.runs))
     cells = {
@@ -100,7 +99,7 @@ def _settings(found: Overview) -> tuple[_Columns, _Columns, list[str]]:
         for name, column in zip(short_names(found.settings), found.settings.values(), strict=True)
     }
     if len(cells) <= _MOST_COLUMNS + 1:
-        return list(cells.items()), [], []
+        return list(cells.items()), []
     usual = {name: Counter(cell for cell in column if cell != _NONE).most_common(1) for name, column in cells.items()}
     common = {name: commonest[0][0] if commonest else _NONE for name, commonest in usual.items()}
     own = sorted(cells, key=lambda name: -sum(cell not in (common[name], _NONE) for cell in cells[name]))[
@@ -112,7 +111,7 @@ def _settings(found: Overview) -> tuple[_Columns, _Columns, list[str]]:
         for place in places
     ]
     note = "Unless its line says otherwise, a run has " + ", ".join(f"{name}={common[name]}" for name in others) + "."
-    return [(name, column) for name, column in cells.items() if name in own], [("other settings", unusual)], [note]
+    return [*((name, column) for name, column in cells.items() if name in own), ("other settings", unusual)], [note]
 
 
 def _setting(value: Any) -> str:

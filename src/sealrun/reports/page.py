@@ -73,7 +73,7 @@ def facts(values: Mapping[str, object]) -> Markup:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Block:
     """A table with no rows is left out."""
     body = _join(Markup("<tr>{}</tr>").format(_join(map(_cell, row))) for row in rows)
-    head = _join(Markup('<th scope="col">{}</th>').format(name) for name in header)
+    head = _join(Markup('<th scope="col">{}</th>').format(_breakable(name)) for name in header)
     frame = Markup('<div class="scroll"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>')
     return frame.format(head, body) if body else None
 
@@ -136,11 +136,17 @@ def duration(seconds: float | None) -> str | None:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def _breakable(name: str) -> Markup:
+    """A dotted key may wrap after each dot."""
+    return Markup(".<wbr>").join(name.split("."))
+
+
 def _cell(value: object) -> Markup:
     """Figures and verdicts stay on one line, so that only sentences wrap."""
     shown = text(value)
     length = len(shown.striptags() if isinstance(shown, Markup) else shown)
-    return Markup('<td class="short">{}</td>' if length <= 28 else "<td>{}</td>").format(shown)
+    style = "short" if length <= 28 else "long" if length > 80 else "middling"
+    return Markup('<td class="{}">{}</td>').format(style, shown)
 
 
 def _pairs(style: str, values: Mapping[str, object]) -> Markup:

@@ -3,9 +3,10 @@
 from itertools import zip_longest
 
 from sealrun.reports.overlay import MOST_NAMED, Line, overlay
-from sealrun.reports.overview import Overview
+from sealrun.reports.overview import Entry, Overview
 from sealrun.reports.overview_table import counts, damage, overview_table, remarks, unlike
 from sealrun.reports.page import code, facts, folded, notice, page, paragraph, section, swatch, table
+from sealrun.runs.layout import METRICS
 
 _FIRST = 20
 
@@ -16,11 +17,7 @@ def runs_page(title: str, found: Overview) -> str:
         [swatch(rank if rank < MOST_NAMED else None, shown.rows[place][0]), *shown.rows[place][1:]]
         for rank, place in enumerate(order)
     ]
-    lines = [
-        Line(run.name + (" (damaged)" if run.problems else ""), run.curves, found.yardsticks.letters[place])
-        for place in order
-        for run in [found.runs[place]]
-    ]
+    lines = [_line(found.runs[place], found.yardsticks.letters[place]) for place in order]
     return page(
         "Runs",
         title,
@@ -39,6 +36,13 @@ def runs_page(title: str, found: Overview) -> str:
             folded("Each run's plan id", facts({run.name: code(run.status.plan_id) for run in found.runs})),
         ),
     )
+
+
+def _line(run: Entry, letters: dict[str, str]) -> Line:
+    """A changed log may hold any number, which would flatten the curves of the others."""
+    if any(problem.startswith(f"{METRICS}:") for problem in run.problems):
+        return Line(f"{run.name} (damaged, and not drawn)", {}, letters)
+    return Line(run.name + (" (damaged)" if run.problems else ""), run.curves, letters)
 
 
 def _order(found: Overview) -> list[int]:
