@@ -173,6 +173,11 @@ def test_of_many_runs_the_best_have_the_colours(tmp_path, open_page):
     assert (names[0], names[8:]) == ("winner", ["16 more"]) and page.locator("tbody tr:visible").count() == 20
 
 
+def test_a_recipe_or_a_saved_plan_with_the_name_of_a_record_hides_no_run_beside_it(tmp_path):
+    make_run(tmp_path, "run").save(tmp_path / "plan.json")
+    assert list(listed(tmp_path)) == ["run"]
+
+
 def test_status_lists_the_runs_of_a_sweep(tmp_path):
     sweep = finished_sweep(tmp_path, grid={RATE: [0.1]})
     found = command("status", sweep.root, "--json").json

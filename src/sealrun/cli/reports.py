@@ -80,6 +80,7 @@ def _page(path: Path) -> tuple[str, Path, list[str]] | None:
     """The page, the folder that it belongs in, and whatever is not as it was sealed. None for any other folder."""
     from sealrun.learner.home import is_learner
     from sealrun.reports.comparison import comparison_page
+    from sealrun.reports.overview import is_one_run
     from sealrun.reports.run import run_page
     from sealrun.reports.sweep import sweep_page
     from sealrun.runs.layout import is_run
@@ -88,7 +89,7 @@ def _page(path: Path) -> tuple[str, Path, list[str]] | None:
     from sealrun.sweeps.compare import COMPARISON
     from sealrun.sweeps.frozen import is_sweep, open_sweep
 
-    if is_run(path):
+    if is_run(path) and is_one_run([path]):
         verified = verify_run(path)
         return run_page(path, verified), path, list(map(str, verified.problems))
     if is_sweep(path):

@@ -97,8 +97,10 @@ class Overview:
 
 def is_one_run(paths: Sequence[Path]) -> bool:
     """Whether the paths are meant as a single run, even if a wrong one."""
-    first = paths[0]
-    return len(paths) == 1 and (not first.is_dir() or _is_listed(first) or layout.is_run(first / layout.BELOW_TRAINER))
+    if paths[1:]:
+        return False
+    path = paths[0]
+    return not path.is_dir() or layout.is_run(path / layout.BELOW_TRAINER) or list(_find(path, _DEPTH, {})) == [path]
 
 
 def read_overview(paths: Sequence[Path], *, thorough: bool) -> Overview:
@@ -131,15 +133,16 @@ def read_overview(paths: Sequence[Path], *, thorough: bool) -> Overview:
     return Overview(runs, differing(plans), yardsticks(runs), left_out)
 
 
-def _is_listed(folder: Path) -> bool:
-    """A run that waits in a queue has only the record of its submission."""
-    return layout.is_run(folder) or (folder / layout.SLURM / "job.sh").is_file()
+def _is_surely_a_run(folder: Path) -> bool:
+    """A plan.json or a run.json alone may be a saved plan or a recipe. A queued run has only its Slurm script."""
+    started = any((folder / name).exists() for name in (layout.SEALS, layout.EVENTS))
+    return (started and layout.is_run(folder)) or (folder / layout.SLURM / "job.sh").is_file()
 
 
 def _find(path: Path, depth: int, left_out: dict[str, str]) -> Iterator[Path]:
     """The runs at or below `path`. Of a tree that holds none, only the top is noted in `left_out`."""
     try:
-        if _is_listed(path):
+        if _is_surely_a_run(path):
             yield path
             return
         inside = path / RUNS if is_sweep(path) else path
@@ -151,6 +154,8 @@ def _find(path: Path, depth: int, left_out: dict[str, str]) -> Iterator[Path]:
     if found := [run for child in sorted(children, key=_order) for run in _find(child, depth - 1, below)]:
         left_out |= below
         yield from found
+    elif layout.is_run(path):
+        yield path
     else:
         left_out[str(path)] = "holds no run" if os.path.lexists(path) else "does not exist"
 
