@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -36,30 +36,48 @@ def open_or_build(
 
     A build removes the folders of its kind that have not been used for so many `days`.
     """
-
-    def existing(folder: Path) -> Json | None:
-        with suppress(OSError):
-            index = _read_index(folder)
-            if index and all(hash_file(folder / name) == digest for name, digest in index["files"].items()):
-                with suppress(OSError):
-                    os.utime(folder)
-                return index if is_current(folder, index["facts"]) else None
-        return None
-
-    try:
-        folder = cache_folder(kind) / hash_value([FORMAT, *identity])
-        if index := existing(folder):
-            return folder, index
+    with unwritable(kind):
+        if entry := find(kind, identity, is_current):
+            return entry
         from filelock import FileLock
 
         # Workers that start together wait for the first, and then find its entry.
+        folder = _folder(kind, identity)
         with FileLock(folder.with_suffix(".lock")):
-            return folder, existing(folder) or _build(folder, write, days)
+            return find(kind, identity, is_current) or (folder, _build(folder, write, days))
+
+
+def find(
+    kind: str, identity: list[Any], is_current: Callable[[Path, Json], bool] = lambda folder, facts: True
+) -> tuple[Path, Json] | None:
+    """As `open_or_build`, if the folder is there and whole."""
+    with unwritable(kind):
+        folder = _folder(kind, identity)
+    with suppress(OSError):
+        index = _read_index(folder)
+        if index and all(hash_file(folder / name) == digest for name, digest in index["files"].items()):
+            with suppress(OSError):
+                os.utime(folder)
+            return (folder, index) if is_current(folder, index["facts"]) else None
+    return None
+
+
+@contextmanager
+def unwritable(kind: str) -> Iterator[None]:
+    """Explains a failure to write."""
+    try:
+        yield
+    except ConnectionError:  # with another worker
+        raise
     except OSError as error:
         raise InputError(
             f"The cache of {kind} cannot be written ({error}).\n"
             "Free some space, or set SEALRUN_CACHE to a folder that has room."
         ) from error
+
+
+def _folder(kind: str, identity: list[Any]) -> Path:
+    return cache_folder(kind) / hash_value([FORMAT, *identity])
 
 
 def _index(facts: Json, files: dict[str, str]) -> Json:

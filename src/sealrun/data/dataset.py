@@ -48,6 +48,11 @@ class Dataset(ABC, Generic[R]):
         return [self]
 
     @property
+    def is_checked(self) -> bool:
+        """Whether its rows passed their method's checks when a manifest was made, so that planning need read none."""
+        return False
+
+    @property
     @abstractmethod
     def is_all_in_its_files(self) -> bool: ...
 

@@ -3,6 +3,7 @@
 import functools
 import heapq
 from array import array
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -76,6 +77,19 @@ class Interleaving:
         return (places * self._slope.numerator + self._slope.denominator // 2) // self._slope.denominator
 
 
+class _Without:
+    """The rows of a span but some, in memory that grows only with those."""
+
+    def __init__(self, span: range, gone: list[int]) -> None:
+        self._span, self._kept_before = span, [row - span.start - count for count, row in enumerate(gone)]
+
+    def __len__(self) -> int:
+        return len(self._span) - len(self._kept_before)
+
+    def __getitem__(self, number: int) -> int:
+        return self._span[number + bisect_right(self._kept_before, number)]
+
+
 class Order:
     """Which row stands at each place of a stage. It does not know how long the stage is."""
 
@@ -88,12 +102,12 @@ class Order:
         """
         spans = spans_of(sizes or [len(part) for part in rows.parts])
         self._seed, self._stage, self._turns = seed, stage, None
-        self._pools: Sequence[Sequence[int]] = spans
+        self._pools: Sequence[range | _Without] = spans
         if isinstance(rows, Mixture):
             shares = shares_of(rows.sources)
             self._turns = Interleaving(shares or [len(span) for span in spans])
-            if shares and (gone := set(dropped)):
-                self._pools = [array("Q", (row for row in span if row not in gone)) or span for span in spans]
+            if shares and (gone := sorted(set(dropped))):
+                self._pools = [_Without(span, [row for row in gone if row in span]) or span for span in spans]
 
     def __getitem__(self, place: int) -> int:
         return self._row(*((0, place) if self._turns is None else self._turns[place]))
@@ -149,19 +163,21 @@ def split(dataset: Dataset[R], fraction: float, seed: int, by: SplitBy = "questi
 
 
 def subset(dataset: Dataset[R], count: int, seed: int) -> Dataset[R]:
-    """`count` rows in the files' order. With one seed, a larger subset holds every smaller one.
+    return dataset if count >= len(dataset) else dataset.select(sample_of(dataset, count, seed))
+
+
+def sample_of(dataset: Dataset[Any], count: int, seed: int) -> list[int]:
+    """The numbers of `count` rows, rising. With one seed, a larger sample holds every smaller one.
 
     Sources give rows in proportion to their sizes, and each gives one at least.
     """
-    if count >= len(dataset):
-        return dataset
 
     def ranked(span: range) -> Iterator[tuple[float, int]]:
         return ((place / len(span), span[shuffled(place, len(span), seed, "subset")]) for place in range(len(span)))
 
     spans = list(filter(None, spans_of([len(part) for part in dataset.parts])))
     chosen = islice(heapq.merge(*map(ranked, spans)), max(count, len(spans)))
-    return dataset.select(sorted(number for _, number in chosen))
+    return sorted(number for _, number in chosen)
 
 
 @functools.lru_cache(maxsize=64)

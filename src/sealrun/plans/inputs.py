@@ -24,6 +24,8 @@ class Inputs:
     evaluation: Dataset[Any] | None
     read_anew: list[str] = field(default_factory=list)
     """A message for each dataset whose files are the plan's, and whose rows this release reads otherwise."""
+    sample: list[int] | None = None
+    """The numbers of the held-out rows that are measured along the way, if those are not all."""
 
     @property
     def all(self) -> list[Dataset[Any]]:

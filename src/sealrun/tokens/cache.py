@@ -2,10 +2,11 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.problems import Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
-from sealrun.plans.cache import cached
+from sealrun.runs.interfaces import Team
 from sealrun.storage import Json, hash_value
 from sealrun.tokens.checked import CheckedFile, writing
 from sealrun.tokens.overlong import AtLeast, Limit, Overlong
 from sealrun.tokens.rendering import Renderer
 from sealrun.tokens.sequences import Sequence
+from sealrun.tokens.sharing import ALONE, built_together, slices
 from sealrun.tokens.usage import Usage
 
 _USUAL_ROOM = 128
@@ -31,10 +33,8 @@ class TokenizedRows:
     A row in the file `tokens` is, for each sequence: its two lengths, its ids, its trained indexes.
     """
 
-    def __init__(self, file: Callable[[str], CheckedFile], usage: Usage) -> None:
-        self._tokens = file("tokens")
-        self._ends = np.frombuffer(file("ends").read(), np.int64)
-        signed = np.frombuffer(file("lengths").read(), np.int64)
+    def __init__(self, read: Callable[[int], bytes], signed: np.ndarray, usage: Usage) -> None:
+        self._read = read
         self.unread = signed < 0
         """The rows that were too long to read to their end. They have no tokens, and their length is a lower bound."""
         self.uncut = np.abs(signed)
@@ -56,7 +56,7 @@ class TokenizedRows:
         return len(self.overlong)
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self.uncut)
 
     def __getitem__(self, index: int) -> list[Sequence]:
         index = range(len(self))[index]
@@ -85,8 +85,7 @@ class TokenizedRows:
         return {number for number in self.longer_than(room) if needed(self._stored(number)) < room}
 
     def _stored(self, index: int) -> list[Sequence]:
-        stored = self._tokens.read(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
-        values = array("i", stored).tolist()
+        values = array("i", self._read(index)).tolist()
         sequences, start = [], 0
         while start < len(values):
             middle = start + 2 + values[start]
@@ -102,7 +101,13 @@ class TokenizedRows:
 
 
 def tokenized(
-    rows: Dataset[Row], renderer: Renderer, limit: Limit, *, enforce: bool = True, scored: bool = False
+    rows: Dataset[Row],
+    renderer: Renderer,
+    limit: Limit,
+    *,
+    enforce: bool = True,
+    scored: bool = False,
+    team: Team = ALONE,
 ) -> TokenizedRows:
     """Each row's targets or, if `limit` keeps room for a completion, its prompt alone. A prompt is never cut.
 
@@ -110,11 +115,11 @@ def tokenized(
     """
     prompts, room = bool(limit.reserve), limit.room
     to_cut = [span for own, span in limit.by_source(rows) if own.policy == "truncate" and not prompts]
-    tokens = _tokenized(rows, renderer, prompts, _USUAL_ROOM)
+    tokens = _tokenized(rows, renderer, prompts, _USUAL_ROOM, team)
     if any(tokens.unread[span.start : span.stop].any() for span in to_cut):  # its start is needed, and its length
-        tokens = _tokenized(rows, renderer, prompts, math.inf)
+        tokens = _tokenized(rows, renderer, prompts, math.inf, team)
     elif (tokens.lengths[tokens.unread] <= limit.whole).any():
-        tokens = _tokenized(rows, renderer, prompts, limit.whole)
+        tokens = _tokenized(rows, renderer, prompts, limit.whole, team)
     cuttable = tokens.cuttable(room, scored=scored)
     tokens.cut((number for number in sorted(cuttable) if any(number in span for span in to_cut)), room)
     if enforce:
@@ -123,47 +128,76 @@ def tokenized(
     return tokens
 
 
-def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float) -> TokenizedRows:
+class Converted(NamedTuple):
+    """The tokens of some rows."""
+
+    stored: list[bytes]
+    lengths: list[int]
+    """Negative for a row that was not read to its end."""
+    facts: Json
+    """Their notes, and the usage of added tokens."""
+    problems: list[tuple[str, str]]
+
+
+def convert(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float, numbers: range) -> Converted:
     """A huge row is read only until it is past `measured`."""
+    found, usage = Converted([], [], {}, []), Usage(set(), set())
+    for row in map(rows.__getitem__, numbers):
+        try:
+            sequences = [Sequence(renderer.prompt(row, measured), [])] if prompts else renderer.sequences(row, measured)
+            length = max((len(sequence.ids) for sequence in sequences), default=0)
+        except Overlong as overlong:
+            sequences, length = [], -overlong.length
+        except InputError as error:
+            found.problems.append((row.place, str(error)))
+            continue
+        values = array("i", [n for ids, trained in sequences for n in (len(ids), len(trained), *ids, *trained)])
+        found.stored.append(values.tobytes())
+        found.lengths.append(length)
+        for ids, trained in sequences:
+            usage.add(ids, map(ids.__getitem__, trained))
+    found.facts.update(notes=list(renderer.row_notes), **usage.to_json(renderer.tokenizer.added_tokens_decoder))
+    return found
 
-    def convert(row: Row) -> list[Sequence]:
-        return [Sequence(renderer.prompt(row, measured), [])] if prompts else renderer.sequences(row, measured)
 
+def collected(parts: Iterable[Converted], facts: Json) -> Iterator[tuple[bytes, int]]:
+    """Each row's tokens and length. At the end it refuses the bad rows, and `facts` has those of all the parts."""
+    problems = Problems()
+    for part in parts:
+        for place, problem in part.problems:
+            problems.add(place, problem)
+        for name, values in part.facts.items():
+            both = list(dict.fromkeys([*facts.get(name, ()), *values]))
+            facts[name] = both if name == "notes" else sorted(both)
+        yield from zip(part.stored, part.lengths, strict=True)
+    problems.refuse()
+
+
+def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float, team: Team) -> TokenizedRows:
     key = hash_value([prompts, str(measured), rows.sha256, renderer.sha256, renderer.screens])
-    entry = partial(cached, "tokens", [key], partial(_write, key=key, rows=rows, renderer=renderer, convert=convert))
-    folder, index = entry()
+    jobs, work = partial(slices, len(rows), team), partial(convert, rows, renderer, prompts, measured)
+    folder, index, mend = built_together(team, "tokens", key, jobs, work, partial(_write, key))
 
     def file(name: str) -> CheckedFile:
-        return CheckedFile(folder / name, key + name, lambda: entry()[0] / name)
+        return CheckedFile(folder / name, key + name, lambda: mend() / name)
 
+    def read(row: int) -> bytes:
+        return tokens.read(int(ends[row - 1]) if row else 0, int(ends[row]))
+
+    tokens, ends = file("tokens"), np.frombuffer(file("ends").read(), np.int64)
     renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
-    return TokenizedRows(file, Usage.from_json(index["facts"]))
+    return TokenizedRows(read, np.frombuffer(file("lengths").read(), np.int64), Usage.from_json(index["facts"]))
 
 
-def _write(
-    folder: Path, key: str, rows: Dataset[Row], renderer: Renderer, convert: Callable[[Row], list[Sequence]]
-) -> Json:
-    ends, lengths = array("q"), array("q")
-    problems, written, usage = Problems(), 0, Usage(set(), set())
+def _write(key: str, folder: Path, parts: Iterable[Converted]) -> Json:
+    ends, lengths, written = array("q"), array("q"), 0
+    facts: Json = {"notes": [], "read": [], "written": []}
     with writing(folder / "tokens", key + "tokens") as file:
-        for row in rows:
-            try:
-                sequences = convert(row)
-                length = max((len(sequence.ids) for sequence in sequences), default=0)
-            except Overlong as overlong:
-                sequences, length = [], -overlong.length
-            except InputError as error:
-                problems.add(row.place, error)
-                continue
-            values = array("i", [n for ids, trained in sequences for n in (len(ids), len(trained), *ids, *trained)])
-            file.write(values)
-            for ids, trained in sequences:
-                usage.add(ids, map(ids.__getitem__, trained))
-            written += len(values) * values.itemsize
-            ends.append(written)
+        for stored, length in collected(parts, facts):
+            file.write(stored)
+            ends.append(written := written + len(stored))
             lengths.append(length)
-    problems.refuse()
     for name, numbers in (("ends", ends), ("lengths", lengths)):
         with writing(folder / name, key + name) as file:
             file.write(numbers)
-    return {"notes": renderer.row_notes, **usage.to_json(renderer.tokenizer.added_tokens_decoder)}
+    return facts

@@ -1,37 +1,42 @@
 """The tokens of a pretraining plan, for `train` and `inspect`. No weights are loaded."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.order import Order
-from sealrun.data.problems import check_rows
 from sealrun.data.text import Passage
 from sealrun.errors import InputError
-from sealrun.plans.cache import cached
 from sealrun.plans.inputs import Inputs
 from sealrun.plans.pins import stated_stop_ids
 from sealrun.plans.plan import Plan
-from sealrun.storage import Json
+from sealrun.runs.interfaces import Team
+from sealrun.storage import Json, hash_value
 from sealrun.tokens.alphabet import Alphabet
 from sealrun.tokens.rendering import load_tokenizer, tokenizer_rules
+from sealrun.tokens.sharing import ALONE, built_together, refuse_rows, slices
 from sealrun.tokens.stream import MixedStream, TokenStream
 from sealrun.tokens.usage import Usage
 
 
 class Corpus:
-    def __init__(self, plan: Plan, inputs: Inputs, *, screens: bool = True) -> None:
+    def __init__(self, plan: Plan, inputs: Inputs, *, screens: bool = True, team: Team = ALONE) -> None:
         """Without `screens`, text that the tokenizer cannot write is not refused."""
         self.plan, self.tokenizer = plan, load_tokenizer(plan.model)
         for rows in inputs.all if screens else ():
-            _require_writable(rows, self.tokenizer)
+            require_writable(rows, self.tokenizer, team)
         length = plan.details.tokens_per_row
         assert length is not None
         start = self.tokenizer.convert_tokens_to_ids(plan.details.document_start or [])
-        stream_of = partial(TokenStream, tokenizer=self.tokenizer, length=length, start=start)
+        stream_of = partial(TokenStream, tokenizer=self.tokenizer, length=length, start=start, team=team)
         self.stages = [MixedStream([stream_of(part) for part in rows.parts]) for rows in inputs.stages]
         self.held_out = None if inputs.evaluation is None else stream_of(inputs.evaluation)
+        self.sample = None
+        """Of the held-out rows that are measured along the way, unless those are all blank."""
+        if inputs.evaluation is not None and inputs.sample:
+            self.sample = sample if (sample := stream_of(inputs.evaluation.select(inputs.sample))).tokens else None
         self.usages = [stream.usage for stream in self.stages]
         self.usages += [] if self.held_out is None else [Usage(self.held_out.usage.read, set())]
         for stage, mixed in zip(plan.stages, self.stages, strict=True):
@@ -78,13 +83,16 @@ def corpus_stop_ids(plan: Plan, tokenizer: Any) -> list[int]:
     return list(dict.fromkeys([*own, tokenizer.eos_token_id]))
 
 
-def _require_writable(rows: Dataset[Passage], tokenizer: Any) -> None:
+def require_writable(rows: Dataset[Passage], tokenizer: Any, team: Team = ALONE) -> None:
     alphabet = Alphabet(tokenizer)
 
-    def check(_: Path) -> Json:
-        check_rows(
-            rows, lambda row: row.text.strip() and (lost := alphabet.problem(row.text)) and f"the text holds {lost}"
-        )
+    def check(numbers: range) -> list[tuple[str, str]]:
+        texts = (row for row in map(rows.__getitem__, numbers) if row.text.strip())
+        return [(row.place, f"the text holds {lost}") for row in texts if (lost := alphabet.problem(row.text))]
+
+    def refuse(_: Path, found: Iterable[list[tuple[str, str]]]) -> Json:
+        refuse_rows(problem for part in found for problem in part)
         return {}
 
-    cached("writable", [rows.sha256, tokenizer_rules(tokenizer)], check)
+    key = hash_value([rows.sha256, tokenizer_rules(tokenizer)])
+    built_together(team, "writable", key, partial(slices, len(rows), team), check, refuse)

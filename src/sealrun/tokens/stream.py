@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,33 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.mixture import spans_of
 from sealrun.data.text import Passage, Piece, pieces
 from sealrun.errors import InputError
-from sealrun.plans.cache import cached
 from sealrun.plans.methods.pretrain import joined
+from sealrun.runs.interfaces import Team
 from sealrun.storage import Json, hash_value
 from sealrun.tokens.checked import CheckedFile, writing
 from sealrun.tokens.rendering import tokenizer_rules
 from sealrun.tokens.sequences import Sequence
+from sealrun.tokens.sharing import ALONE, built_together
 from sealrun.tokens.usage import Usage
+
+Encoded = list[tuple[list[int], bool]]
 
 
 class TokenStream:
     """Each document between `start` and EOS. Neighbouring windows share a token, so each is a target exactly once."""
 
-    def __init__(self, rows: Dataset[Passage], tokenizer: Any, length: int, start: Iterable[int] = ()) -> None:
+    def __init__(
+        self, rows: Dataset[Passage], tokenizer: Any, length: int, start: Iterable[int] = (), team: Team = ALONE
+    ) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError(
                 "model: the tokenizer has no EOS token to join documents with. Set eos_token in tokenizer_config.json."
             )
         start = list(start)
         key = hash_value(["stream", rows.sha256, tokenizer_rules(tokenizer), tokenizer.eos_token_id, start])
-        entry = partial(cached, "tokens", [key], partial(_write, key=key, rows=rows, tokenizer=tokenizer, start=start))
-        folder, index = entry()
-        self._file = CheckedFile(folder / "tokens", key, lambda: entry()[0] / "tokens")
+        jobs, write = partial(pieces, rows), partial(_write, key, tokenizer, start)
+        folder, index, mend = built_together(team, "tokens", key, jobs, partial(encode, tokenizer), write)
+        self._file = CheckedFile(folder / "tokens", key, lambda: mend() / "tokens")
         self._type = np.dtype(index["facts"]["type"])
         self.sha256: str = index["sha256"]
         self.length, self.usage = length, Usage.from_json(index["facts"])
@@ -81,16 +87,25 @@ class MixedStream:
         return [self.streams[source].windows([own])[0] for source, own in map(self.locate, numbers)]
 
 
-def _write(folder: Path, key: str, rows: Dataset[Passage], tokenizer: Any, start: list[int]) -> Json:
-    kind = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
+def encode(tokenizer: Any, batch: list[Piece]) -> Encoded:
     options = {"add_special_tokens": False, "split_special_tokens": False, "return_attention_mask": False}
+    encoded = tokenizer([piece.text for piece in batch], verbose=False, **options)["input_ids"]
+    return [(ids, piece.ends_document) for ids, piece in zip(encoded, batch, strict=True)]
+
+
+def stored(tokenizer: Any, start: list[int], batches: Iterable[Encoded], facts: Json) -> Iterator[bytes]:
+    """The parts of a stream. At the end `facts` has the type of its numbers, and the usage of added tokens."""
+    kind = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
     used: set[int] = set()
+    for ids in joined(chain.from_iterable(batches), start, tokenizer.eos_token_id):
+        used.update(ids)
+        yield np.array(ids, kind).tobytes()
+    facts.update(type=kind, **Usage(used, used).to_json(tokenizer.added_tokens_decoder))
 
-    def encode(batch: list[Piece]) -> list[list[int]]:
-        return list(tokenizer([piece.text for piece in batch], verbose=False, **options)["input_ids"])
 
+def _write(key: str, tokenizer: Any, start: list[int], folder: Path, batches: Iterable[Encoded]) -> Json:
+    facts: Json = {}
     with writing(folder / "tokens", key) as file:
-        for ids in joined(pieces(rows), encode, start, tokenizer.eos_token_id):
-            file.write(np.array(ids, kind).tobytes())
-            used.update(ids)
-    return {"type": kind, **Usage(used, used).to_json(tokenizer.added_tokens_decoder)}
+        for part in stored(tokenizer, start, batches, facts):
+            file.write(part)
+    return facts

@@ -1,9 +1,9 @@
 """Pretraining. Its rows are documents, but what an update shows are windows of their tokens."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -113,17 +113,17 @@ class Pretrain(Method):
         return context
 
 
-def joined(
-    batches: Iterable[list[Piece]], encode: Callable[[list[Piece]], list[list[int]]], start: list[int], eos: int
-) -> Iterator[list[int]]:
-    """A corpus's tokens, part by part: each document between `start` and EOS. With no `start`, an EOS comes first."""
+def joined(encoded: Iterable[tuple[list[int], bool]], start: list[int], eos: int) -> Iterator[list[int]]:
+    """A corpus's tokens, part by part: each document between `start` and EOS. With no `start`, an EOS comes first.
+
+    It takes the tokens of each piece, and whether that ends its document.
+    """
     yield [] if start else [eos]
     begins = True
-    for batch in batches:
-        for piece, ids in zip(batch, encode(batch), strict=True):
-            opening = start if begins and ids[: len(start)] != start else []  # a text may spell it out
-            yield [*opening, *ids, eos] if piece.ends_document else opening + ids
-            begins = piece.ends_document
+    for ids, ends in encoded:
+        opening = start if begins and ids[: len(start)] != start else []  # a text may spell it out
+        yield [*opening, *ids, eos] if ends else opening + ids
+        begins = ends
 
 
 def _read_tokenizer(file: Path) -> Any:
@@ -167,11 +167,12 @@ def _count_tokens(rows: Dataset[Passage], pin: Pin, start: list[str]) -> int:
                 )
             tokenizer = _read_tokenizer(folder / "tokenizer.json")
 
-        def encode(batch: list[Piece]) -> list[list[int]]:
-            texts = [piece.text for piece in batch]
-            return [text.ids for text in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        def encode(batch: list[Piece]) -> list[tuple[list[int], bool]]:
+            texts = tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
+            return [(text.ids, piece.ends_document) for text, piece in zip(texts, batch, strict=True)]
 
-        parts = joined(pieces(rows), encode, [tokenizer.token_to_id(token) for token in start], 0)
+        encoded = chain.from_iterable(map(encode, pieces(rows)))
+        parts = joined(encoded, [tokenizer.token_to_id(token) for token in start], 0)
         return {"tokens": max(sum(map(len, parts)) - 1, 0)}
 
     _, index = cached("token-counts", [rows.sha256, pin.identity, start], count)
