@@ -105,6 +105,9 @@ def estimate_seconds(rehearsal: Rehearsal, timings: dict[int, Timing]) -> list[f
         estimates.append(size * fmean(t.passes for t in own) + stage.updates * fmean(t.rule for t in own))
     if full.evaluation and plan.evaluation and full.recipe.evaluation and plan.total_updates in timings:
         once = timings[plan.total_updates].evaluation * growth(full.evaluation.rows, plan.evaluation.rows)
+        if (sample := full.recipe.evaluation.sample_rows) and sample < full.evaluation.rows:
+            estimates[-1] += once
+            once = timings[plan.total_updates].evaluation * growth(sample, plan.evaluation.rows)
         every = full.recipe.evaluation.every_steps or full.total_updates
         ends = [end // every for end in accumulate(stage.updates for stage in full.stages)]
         ends[-1] = math.ceil(full.total_updates / every)

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from sealrun.data.dataset import Dataset, require_mapped
 from sealrun.data.mixture import Mixture, labelled
-from sealrun.data.order import shuffled, split, subset
+from sealrun.data.order import sample_of, shuffled, split, subset
 from sealrun.data.settings import HubDataset, Source, mixed_sources
 from sealrun.errors import InputError
 from sealrun.plans.methods.base import Method
@@ -82,7 +82,9 @@ def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
     held_out = at_most(held_out, settings.max_rows, 0)
     check_columns([*stages, held_out])
     method.check_evaluation(held_out)
-    return Inputs(stages, held_out)
+    count = settings.sample_rows or len(held_out)
+    sample = sample_of(held_out, count, 0) if count < len(held_out) else None
+    return Inputs(stages, held_out, sample=sample)
 
 
 def planned_inputs(plan: Plan) -> Inputs:

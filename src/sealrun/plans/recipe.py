@@ -124,6 +124,7 @@ class EvaluationSettings(Section):
     dataset: Sources | None = None
     split: Annotated[float, Field(gt=0, lt=1)] | None = None
     max_rows: Count | None = None
+    sample_rows: Count | None = None
     scorer: CodeName | None = None
     max_new_tokens: Count = 256
     every_steps: Count | None = None
@@ -136,6 +137,8 @@ class EvaluationSettings(Section):
             raise ValueError("give either dataset (a file) or split (a share of the training rows).")
         if self.patience and not self.every_steps:
             raise ValueError("patience counts evaluations, and there is only one, at the end. Add every_steps.")
+        if self.sample_rows and not self.every_steps:
+            raise ValueError("sample_rows is for the evaluations along the way, and there are none. Add every_steps.")
         if any(source.weight is not None for source in mixed_sources(self.dataset)):
             raise ValueError("the sources of dataset have weights, and each held-out row counts once. Remove them.")
         return self

@@ -68,7 +68,7 @@ def _recipe(production: Plan, kind: Kind, workers: int) -> Recipe:
     )
     if evaluation := recipe["evaluation"]:
         most = _HELD_OUT_ROWS[kind]
-        evaluation.update(every_steps=None, max_rows=min(evaluation["max_rows"] or most, most))
+        evaluation.update(every_steps=None, sample_rows=None, max_rows=min(evaluation["max_rows"] or most, most))
     recipe["checkpoint"].update(every_steps=None, remote=None)
     recipe["runtime"].update(require_go=False, max_wall_seconds=None, shares=None)
     if slurm := recipe["slurm"]:

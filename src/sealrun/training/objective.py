@@ -1,6 +1,7 @@
 """What the loop asks of an objective."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,18 @@ class Setting:
     notify: Notify
     choices: Choices = Choices()  # noqa: RUF009 (it is frozen)
     """What this start settles on."""
+    step: int = 0
+    """The update whose weights an evaluation measures."""
+    on_sample: bool = False
+    """Whether that evaluation is of the sample of the held-out rows."""
+
+    def held_out(self, dropped: Collection[int] = ()) -> tuple[list[int], int]:
+        """The numbers of the held-out rows to measure now, and how many more would be if they were not `dropped`."""
+        whole = range(0 if self.inputs.evaluation is None else len(self.inputs.evaluation))
+        sample = self.inputs.sample if self.on_sample else None
+        asked = sample if sample and not all(row in dropped for row in sample) else whole
+        kept = [row for row in asked if row not in dropped]
+        return kept, len(asked) - len(kept)
 
     def note(self, kind: str, message: str) -> None:
         """Says something about the plan, at the run's first start only."""
@@ -51,7 +64,7 @@ class Objective(ABC):
 
     @abstractmethod
     def evaluate(self) -> dict[str, float]:
-        """Metrics over all the held-out rows, with their count as eval_rows."""
+        """Metrics over the rows of `Setting.held_out`, with their count as eval_rows."""
 
     @abstractmethod
     def export(self, folder: Path, weights_sha256: str) -> None:

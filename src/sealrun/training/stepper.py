@@ -86,7 +86,7 @@ class Training:
         """Evaluates the new weights if that is due, and gives the update's lines."""
         plan, factor = self.plan, rate_factor(self.plan, step)
         self.step, stepped = step, time.monotonic()
-        evaluation = self._evaluate(step) if is_evaluated(plan, step) else {}
+        evaluation = self._evaluate(step, on_sample=True) if is_evaluated(plan, step) else {}
         timing = Timing(self._passed - self._began, stepped - self._passed, time.monotonic() - stepped)
 
         lines: list[Json] = []
@@ -123,6 +123,10 @@ class Training:
         summary = self.objective.summary() | self.objective.totals
         if best:
             self.load(best)
+        # Checkpoints are only ever compared on the sample, so the whole is measured once the model has been chosen.
+        if self.objective.inputs.sample:
+            summary["sample_metrics"] = self.evaluation
+            self._evaluate(self.step, on_sample=False)
         with self.rule.final_weights() as weights:
             result = self.initial.compare(weights)
             if model_folder:
@@ -136,7 +140,8 @@ class Training:
         first = {"learning_rate": next(iter(rates.values()))}
         return first | {"learning_rates": rates} if self.plan.recipe.training.parameter_groups else first
 
-    def _evaluate(self, step: int) -> dict[str, float]:
+    def _evaluate(self, step: int, *, on_sample: bool) -> dict[str, float]:
+        self.objective.setting.step, self.objective.setting.on_sample = step, on_sample
         self.objective.module.eval()
         with self.rule.final_weights(), torch.no_grad():
             evaluation = self.objective.evaluate()

@@ -25,6 +25,8 @@ class Method(ABC):
     """None if the TRL engine cannot run it."""
     inspector: ClassVar[str | None] = None
     """What `sealrun inspect` calls with a plan and a count of examples."""
+    measurer: ClassVar[str | None] = None
+    """What `sealrun manifest` checks and tokenises rows with. Without one, each run does that at its start."""
     keys: ClassVar[frozenset[str]] = frozenset()
     """A recipe's key that any spec lists is refused by the specs that do not."""
     conversations: ClassVar[Chat | None] = None
@@ -82,6 +84,11 @@ class Method(ABC):
     @abstractmethod
     def open(self, source: Source) -> Dataset[Any]:
         """Reads and checks the rows of a stage."""
+
+    @property
+    def row_checks(self) -> list[str]:
+        """The settings for which `open` checks each row further. A manifest must have been made with them."""
+        return []
 
     def unfit(self, row: Any) -> str | None:
         """Why `open` or `check_evaluation` would refuse a row that can be read, for a caller that leaves it out."""

@@ -18,15 +18,21 @@ class Sft(Method):
     objective = "sealrun.training.objectives.sft:Sft"
     trl_executor = "sealrun.integrations.sft:SftOnTrl"
     inspector = "sealrun.operations.inspection:inspect_conversations"
+    measurer = "sealrun.tokens.measuring:Conversations"
     keys = frozenset(
         {"data.tools", "data.system", "data.plain_text", "chat_template_kwargs", "training.router_aux_loss_coef"}
     )
     conversations = TRAINING
     shardable = True
 
+    @property
+    def row_checks(self) -> list[str]:
+        thinks = self.recipe.chat_template_kwargs.enable_thinking is not False
+        return [] if thinks else ["chat_template_kwargs.enable_thinking: false"]
+
     def open(self, source: Source) -> Dataset[Row]:
         rows = self._rows(source, self.recipe.data, self.for_training(TRAINING))
-        if self.recipe.chat_template_kwargs.enable_thinking is False:
+        if self.recipe.chat_template_kwargs.enable_thinking is False and not rows.is_checked:
             check_rows(rows, _thought)
         return rows
 
@@ -86,9 +92,13 @@ class Grpo(Sft):
     def metrics(self) -> list[str]:
         return ["eval_score", "eval_unparseable"]
 
+    @property
+    def row_checks(self) -> list[str]:
+        return [f"rewards: {reward.name}" for reward in self.rewards if UserFunction.parse(reward.name) is None]
+
     def open(self, source: Source) -> Dataset[Row]:
         rows = self._rows(source, self.recipe.data, PROMPTS)
-        for reward in self.rewards:
+        for reward in [] if rows.is_checked else self.rewards:
             _check_scorable(rows, reward.name)
         return rows
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from transformers import TrainerState
 
@@ -51,12 +52,9 @@ class Conversations:
         ]
         usages = [tokens.usage for tokens in self.stages]
         usages.append(Usage(set(), {self.renderer.stop_ids[0]}))  # rows that are only prompts must be ended too
-        self.kept: list[int] = []
-        """The held-out rows that were not dropped."""
         if (rows := inputs.evaluation) is not None:
             self.has_targets = not reserve and (self.scorer is None or all(row.trained for row in rows))
             self.held_out = self._tokenize(rows, 0 if self.has_targets else reserve or 1, scored=bool(self.scorer))
-            self.kept = sorted(set(range(len(rows))) - set(map(int, self.held_out.overlong)))
             if self.scorer:
                 self.require_readable((rows[row] for row in self.kept), self.scorer)
             usages.append(self.held_out.usage._replace(written=set()))
@@ -68,6 +66,11 @@ class Conversations:
         if inputs.evaluation is not None:
             self._note_overlong("Held-out rows", [inputs.evaluation], [self.held_out])
         self.demand = Demand.of_rows(plan, self.stages, self.limit, reserve)
+
+    @property
+    def kept(self) -> list[int]:
+        """The held-out rows to measure now."""
+        return self.setting.held_out(set(self.held_out.overlong.tolist()))[0]
 
     def require_readable(self, rows: Iterable[Row], scorer: Scorer) -> None:
         if self.setting.earlier is None:  # a later start has the same rows and template
@@ -87,8 +90,8 @@ class Conversations:
             is_world_process_zero=first,
         )
 
-    def score(self, network: Network, scorer: Scorer, max_new_tokens: int, step: int) -> dict[str, float]:
-        rows, state = self.setting.inputs.evaluation, self.trainer_state(step)
+    def score(self, network: Network, scorer: Scorer, max_new_tokens: int) -> dict[str, float]:
+        rows, state = self.setting.inputs.evaluation, self.trainer_state(self.setting.step)
         assert rows is not None
 
         def scored(share: Sequence[int]) -> list[RowResult]:
@@ -102,8 +105,9 @@ class Conversations:
         return {"eval_score": math.fsum(scores) / len(scores), "eval_unparseable": unparseable} | logged
 
     def held_out_counts(self) -> dict[str, float]:
-        cut = {"eval_rows_truncated": len(self.held_out.cuts)} if self.held_out.cuts else {}
-        return {"eval_rows": len(self.kept), "eval_rows_dropped": self.held_out.dropped, **cut}
+        kept, dropped = self.setting.held_out(set(self.held_out.overlong.tolist()))
+        cut = sum(row in self.held_out.cuts for row in kept)
+        return {"eval_rows": len(kept), "eval_rows_dropped": dropped} | ({"eval_rows_truncated": cut} if cut else {})
 
     def summary(self, network: Network) -> Json:
         cuts = [lost for tokens in self.stages for lost in tokens.cuts.values()]
@@ -128,13 +132,14 @@ class Conversations:
 
     def _tokenize(self, rows: Dataset[Row], reserve: int, *, scored: bool = False) -> TokenizedRows:
         limit = Limit(self.setting.plan.recipe.data.overlong, self.limit, self.context, reserve)
+        tokens = partial(tokenized, rows, self.renderer, limit, scored=scored, team=self.setting.workers)
         try:
-            return tokenized(rows, self.renderer, limit, scored=scored)
+            return tokens()
         except InputError:
             if self.setting.earlier is None:
                 raise
         self.renderer.screens = False  # a run goes on with the rows that it began with
-        return tokenized(rows, self.renderer, limit, scored=scored)
+        return tokens()
 
 
 def users_metrics(logged: Iterable[dict[str, float]]) -> dict[str, float]:

@@ -72,7 +72,6 @@ class Grpo(Objective):
         """The prompts of the share whose passes come next."""
 
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
-        self._step = step  # an evaluation follows the update that was last prepared
         self._prefills = Prefills(self.network)
         prompts = {row: sequence.ids for row in rows for sequence in self.rows.stages[stage][row]}
         rollouts = self._roll_out(step, stage, [row for row in rows if row in prompts], prompts)
@@ -102,7 +101,7 @@ class Grpo(Objective):
         rows, evaluation = self.rows, self.plan.recipe.evaluation
         assert evaluation is not None
         room = evaluation.max_new_tokens if rows.scorer else self.training.max_completion_length
-        return rows.score(self.network, rows.scorer or self.rewards, room, self._step) | rows.held_out_counts()
+        return rows.score(self.network, rows.scorer or self.rewards, room) | rows.held_out_counts()
 
     def export(self, folder: Path, weights_sha256: str) -> None:
         self.model.export(folder, weights_sha256)

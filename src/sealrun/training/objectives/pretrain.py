@@ -19,7 +19,7 @@ class Pretrain(Objective):
         if decentralized := self.plan.recipe.decentralized:
             decentralized.models_per_rank(self.workers.size)  # refuses a count of ranks that cannot share them
         length_limits(self.plan)  # refuses windows that are longer than the model's context
-        self.corpus = corpus = Corpus(self.plan, self.inputs, screens=setting.earlier is None)
+        self.corpus = corpus = Corpus(self.plan, self.inputs, screens=setting.earlier is None, team=self.workers)
         for note in corpus.notes:
             setting.note("corpus", note)
         source = ModelSource(setting, Fit(self.plan, corpus.tokenizer, corpus.stop_ids, corpus.usages))
@@ -32,13 +32,16 @@ class Pretrain(Objective):
         return self.model.balanced(replace(work, outcome=lambda sums: Outcome(sums["loss"], tokens)), len(rows))
 
     def evaluate(self) -> dict[str, float]:
-        stream = self.corpus.held_out
-        assert stream is not None and self.inputs.evaluation is not None
+        sample = self.corpus.sample if self.setting.on_sample else None
+        stream, rows = (
+            (self.corpus.held_out, self.inputs.evaluation) if sample is None else (sample, self.inputs.sample)
+        )
+        assert stream is not None and rows is not None
         sums = measure(self.workers, self.model.token_loss(stream.with_tail, stream.windows))
         return {
             "eval_loss": sums["loss"] / sums["targets"],
             "eval_tokens": int(sums["targets"]),
-            "eval_rows": len(self.inputs.evaluation),
+            "eval_rows": len(rows),
         }
 
     def export(self, folder: Path, weights_sha256: str) -> None:

@@ -61,12 +61,11 @@ class Speech(Objective):
         return self._work(utterances, kept, frames)
 
     def evaluate(self) -> dict[str, float]:
-        held_out, dropped = self.inputs.evaluation, self.dropped[-1]
+        held_out, (kept, dropped) = self.inputs.evaluation, self.setting.held_out(self.dropped[-1])
         assert held_out is not None
-        kept = [row for row in range(len(held_out)) if row not in dropped]
         sums = measure(self.workers, self._work(held_out, kept, 1))
         loss = speech_loss(sums["stop"], sums["codes"], int(sums["frames"]), len(kept))
-        return {"eval_loss": loss, "eval_rows": len(kept), "eval_rows_dropped": len(dropped)}
+        return {"eval_loss": loss, "eval_rows": len(kept), "eval_rows_dropped": dropped}
 
     def export(self, folder: Path, weights_sha256: str) -> None:
         model = self.source.restored(self.model, self.workers)
