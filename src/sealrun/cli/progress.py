@@ -12,7 +12,7 @@ from sealrun.cli.output import printable, say
 from sealrun.runs.interfaces import Progress, Update
 
 _SECONDS_BETWEEN_LINES = 5
-_SHOWN = ("loss", "reward")
+_SHOWN = ("loss", "reward", "accuracy")
 
 
 def console_progress() -> Progress:

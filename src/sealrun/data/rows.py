@@ -28,6 +28,14 @@ class Row:
     """The row's own settings for the chat template, which win over the recipe's."""
     json_results: tuple[int, ...] = ()
     """Which messages are results that were written as an object or a list. Their `content` is its JSON."""
+    good: bool | None = None
+    """The verdict on its targets, in a row that has one. Those of a pair are its chosen answer."""
+    rejected: "Row | None" = None
+    """The other answer of a pair, behind the same prompt."""
+
+    @property
+    def answers(self) -> "list[Row]":
+        return [self, self.rejected] if self.rejected else [self]
 
     @property
     def prompt(self) -> list[Json]:

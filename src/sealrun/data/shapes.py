@@ -20,12 +20,12 @@ from sealrun.storage import Json
 
 LEADING_COLUMNS = ("messages", "conversations", "prompt", "instruction")
 """The first of these that a record has decides its shape."""
-_PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_PARTS = ("completion", "input", "output", "history", "system", "tools", "solution")
 _MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _SETTINGS = ("chat_template_kwargs", *TEMPLATE_COLUMNS)
 _MASKS = {*SWITCHES, "weights", "loss_masks", "loss_weights"}
-_SUSPECT = {"rejected", "non_preferred_output", "completions", "label", "kto_tag", *_MEDIA, *_MASKS, *_SETTINGS}
+_SUSPECT = {*dict(spellings.PAIRS).values(), "completions", *spellings.VERDICTS, *_MEDIA, *_MASKS, *_SETTINGS}
 _NOT_FOR_TEMPLATES = {*SWITCHES, *spellings.UNFINISHED, "ipython"}
 _EXACT = {str, int, bool}
 _UNSPACED = "\u0e00"
@@ -36,7 +36,9 @@ _UNANSWERED = "Rows that end with a question that has no answer, and so is not t
 
 
 class Chat(Shape[Row]):
-    columns = (*LEADING_COLUMNS, "completion", "input", "output", "history", "system", "tools", "solution", *_SETTINGS)
+    columns: tuple[str, ...] = (*LEADING_COLUMNS, *_PARTS, *_SETTINGS)
+    has_verdicts = False
+    """Whether its rows say which answers are good and which are bad."""
 
     def __init__(self, name: str, *, needs_target: bool) -> None:
         self.name, self.needs_target = name, needs_target
@@ -297,11 +299,11 @@ def _missing(column: str, record: Json, mapping: dict[str, str]) -> RowError:
 
 
 def _refuse_other_kinds(record: Json) -> None:
-    for better, worse in _PAIRS:
+    for better, worse in spellings.PAIRS:
         if better in record and worse in record:
             raise RowError(
-                f"{better} and {worse} make a preference pair, which Sealrun does not train on. "
-                f"To train on the better answer alone, set data.columns to {{completion: {better}}}."
+                f"{better} and {worse} make a preference pair, which is for method dpo. "
+                f"To use the better answer alone, set data.columns to {{completion: {better}}}."
             )
     for name in _MEDIA:
         if record.get(name):
@@ -314,7 +316,10 @@ def _refuse_bad_example(record: Json) -> None:
     """A verdict is on a target. A `label` of 0 may be a class."""
     for name, verdicts in (("label", ("false",)), ("kto_tag", ("false", "0"))):
         if name in record and str(record[name]).strip().lower() in verdicts:
-            raise RowError(f"{name} is false, so the row is an example of what not to say. Leave such rows out.")
+            raise RowError(
+                f"{name} is false, so the row is an example of what not to say. Leave such rows out, or train with "
+                "method kto."
+            )
 
 
 def _check_calls(messages: list[Json], trained: list[int], toolbox: Toolbox) -> Remarks:

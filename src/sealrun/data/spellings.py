@@ -33,6 +33,8 @@ TEXT_KEYS = ("content", "value", "text", "refusal", "thinking", "reasoning", "ou
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 RESULT_IDS = ("tool_call_id", "tool_use_id", "call_id")
+PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("chosen_response", "rejected_response"))
+VERDICTS = ("kto_tag", "label")
 TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort")
 UNFINISHED = {"eot": False, "prefix": True, "status": "incomplete", "finish_reason": "length"}
 _ITEMS = re.compile(r'(?s)\[\s*\{(?=.*"type":\s*"(message|reasoning|function_call)")(?=.*"(role|call_id)":)')

@@ -10,7 +10,7 @@ from pydantic_core import PydanticKnownError
 from sealrun.data.settings import DataSettings, MixedSource, Sources, mixed_sources
 from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
 from sealrun.plans.decentralized import DecentralizedSettings
-from sealrun.plans.methods.table import METHODS, methods_where, spec_of
+from sealrun.plans.methods.table import METHODS, methods_where, spec_named, spec_of
 from sealrun.plans.speech import SpeechSettings
 from sealrun.settings import CodeName, Count, Fraction, LocalPath, ModelName, Name, NonNegative, Positive, Section, Text
 
@@ -72,8 +72,13 @@ class TrainingSettings(Section):
     max_completion_length: Count = 128
     temperature: Positive = 1.0
     beta: NonNegative = 0.0
-    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    loss_type: Text = "dapo"
     mask_truncated_completions: bool = False
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    sft_weight: NonNegative = 0.0
+    simpo_gamma: NonNegative = 0.5
+    desirable_weight: Positive = 1.0
+    undesirable_weight: Positive = 1.0
 
     @field_validator("optim", mode="before")
     @classmethod
@@ -211,6 +216,17 @@ class Recipe(Section):
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)
     slurm: SlurmSettings | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_methods_defaults(cls, document: Any) -> Any:
+        """They count as given, so a plan and its id state them, and the schema's own defaults stay as they are."""
+        if not isinstance(document, dict) or str(document.get("method")) not in METHODS:
+            return document
+        if not isinstance(training := document.get("training", {}), dict):
+            return document
+        defaults = spec_named(document["method"]).defaults(training, lora=document.get("lora") is not None)
+        return document | {"training": defaults | training}
+
     @field_validator("method", mode="before")
     @classmethod
     def _method_is_known(cls, value: Any) -> Any:
@@ -256,6 +272,19 @@ class Recipe(Section):
         for key in sorted((changed.keys() | inner) - spec_of(self).keys):
             if owners := methods_where(lambda spec: key in spec.keys):  # noqa: B023
                 raise ValueError(f"{key} belongs to method {owners}, and method is {self.method}. Remove the key.")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_suit_the_loss(self) -> Self:
+        losses, chosen = spec_of(self).losses, self.training.loss_type
+        if losses and chosen not in losses:
+            raise ValueError(f'training.loss_type is "{chosen}". With method {self.method}, use {" or ".join(losses)}.')
+        for key in self.training.model_dump(exclude_defaults=True):
+            if (users := [name for name, keys in losses.items() if key in keys]) and chosen not in users:
+                raise ValueError(
+                    f"training.{key} has no effect with loss_type {chosen}. Remove it, or set training.loss_type to "
+                    f"{' or '.join(users)}."
+                )
         return self
 
     @model_validator(mode="after")

@@ -43,8 +43,7 @@ def check_settings(names: Iterable[str], tokenizers: list[Pin]) -> None:
 
 def unwanted_thought(row: Row) -> str | None:
     """The problem of a row for which thinking is off, if it has one."""
-    for place in row.trained:
-        message = row.messages[place]
+    for message in (answer.messages[place] for answer in row.answers for place in answer.trained):
         rest = _EMPTY_THOUGHT.sub("", message["content"])
         if re.search(r"</?think\b", rest) or str(message.get("reasoning_content") or "").strip():
             return (

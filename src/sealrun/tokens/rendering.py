@@ -87,8 +87,11 @@ class Renderer:
     def sequences(self, row: Row, room: float = math.inf) -> list[Sequence]:
         """Each target behind the very prompt from which it would be generated. `room` is as for `prompt`.
 
-        Turns share a sequence until the template rewrites an earlier one.
+        Turns share a sequence until the template rewrites an earlier one. A pair's rejected answer comes last.
         """
+        return [sequence for answer in row.answers for sequence in self._sequences(answer, room)]
+
+    def _sequences(self, row: Row, room: float) -> list[Sequence]:
         with _naming(row):
             chat = self._chat(row, room)
             if self.screens and chat.settings.get("enable_thinking") is False and (problem := unwanted_thought(row)):

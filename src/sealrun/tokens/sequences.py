@@ -25,3 +25,21 @@ class Sequence(NamedTuple):
         """How many tokens precede its last run of targets."""
         targets = set(self.trained)
         return max(index for index in targets if index - 1 not in targets)
+
+
+Answer = list[Sequence]
+"""It has several sequences if it has several turns, and the template rewrites an earlier one."""
+
+
+def by_answer(sequences: list[Sequence]) -> list[Answer]:
+    """Of one row. Each of its answers begins behind the same prompt, and no later turn does."""
+    answers: list[Answer] = []
+    for sequence in sequences:
+        if not answers or _first_prompt(sequence) == _first_prompt(sequences[0]):
+            answers.append([])
+        answers[-1].append(sequence)
+    return answers
+
+
+def _first_prompt(sequence: Sequence) -> list[int]:
+    return sequence.ids[: sequence.untrained + 1]

@@ -105,7 +105,7 @@ def _keep_what_recipes_allow(ledger: Ledger, changes: Json, recipe: Path) -> Non
             kept[key] = ledger.value(key)
         except ValidationError as error:
             why = next(explain(error, Recipe)).removesuffix(".")
-            if "belongs to method" in why:
+            if "belongs to method" in why and key != "training.loss_type":
                 ledger.withdraw(key, why.partition(". ")[0])
             else:
                 ledger.withdraw(key, f"{why}. The recipe leaves it out", "differs")

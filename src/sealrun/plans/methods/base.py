@@ -14,6 +14,7 @@ from sealrun.errors import InputError
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Details, Plan
 from sealrun.plans.recipe import Recipe, Reward, Stage
+from sealrun.storage import Json
 
 S = TypeVar("S", bound=Shape[Any])
 
@@ -29,6 +30,8 @@ class Method(ABC):
     """What `sealrun manifest` checks and tokenises rows with. Without one, each run does that at its start."""
     keys: ClassVar[frozenset[str]] = frozenset()
     """A recipe's key that any spec lists is refused by the specs that do not."""
+    losses: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Its values of `training.loss_type`, each with the `training` keys that the others may have no use for."""
     conversations: ClassVar[Chat | None] = None
     """The shape of its rows, if they are conversations."""
     shardable: ClassVar[bool] = False
@@ -40,6 +43,11 @@ class Method(ABC):
         self.recipe, self.earlier = recipe, earlier
         self.label = ""
         """What goes before the names of the files that it opens."""
+
+    @classmethod
+    def defaults(cls, training: Json, *, lora: bool) -> Json:
+        """The `training` keys whose defaults are not the schema's. `training` is as it was written, and unchecked."""
+        return {}
 
     def for_source(self, source: MixedSource, label: str) -> Self:
         """The spec that opens one source of a mixture."""
@@ -66,6 +74,15 @@ class Method(ABC):
     def completion_room(self) -> int:
         """The tokens that it samples after a row's prompt, at most. With none, rows bring their own targets."""
         return 0
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether its loss compares the model with the one that the run began with."""
+        return False
+
+    @property
+    def holds_second_model(self) -> bool:
+        return False
 
     @property
     def metrics(self) -> list[str]:

@@ -1,5 +1,7 @@
 """SFT and GRPO: the methods whose rows are conversations."""
 
+from typing import ClassVar
+
 from sealrun.data.dataset import Dataset, open_dataset, require_mapped
 from sealrun.data.overlap import shared_prompts
 from sealrun.data.problems import check_rows
@@ -22,7 +24,7 @@ class Sft(Method):
     keys = frozenset(
         {"data.tools", "data.system", "data.plain_text", "chat_template_kwargs", "training.router_aux_loss_coef"}
     )
-    conversations = TRAINING
+    conversations: ClassVar[Chat] = TRAINING
     shardable = True
 
     @property
@@ -31,22 +33,25 @@ class Sft(Method):
         return [] if thinks else ["chat_template_kwargs.enable_thinking: false"]
 
     def open(self, source: Source) -> Dataset[Row]:
-        rows = self._rows(source, self.recipe.data, self.for_training(TRAINING))
+        rows = self._rows(source, self.recipe.data, self.for_training(self.conversations))
         if self.recipe.chat_template_kwargs.enable_thinking is False and not rows.is_checked:
             check_rows(rows, _thought)
         return rows
 
     def unfit(self, row: Row) -> str | None:
         checks = [load_scorer(name).check for name in self.scorers if UserFunction.parse(name) is None]
-        if self.conversations is TRAINING and self.recipe.chat_template_kwargs.enable_thinking is False:
+        if self.conversations.needs_target and self.recipe.chat_template_kwargs.enable_thinking is False:
             checks.append(_thought)
         return next(filter(None, (check(row) for check in checks)), None)
 
     def open_evaluation(self, source: Source) -> Dataset[Row]:
+        return self._held_out(source, PROMPTS if "eval_score" in self.metrics else TARGETS)
+
+    def _held_out(self, source: Source, shape: Chat) -> Dataset[Row]:
         # Repeats cannot skew the training from here, so they are no reason to refuse.
         duplicates = "drop" if self.recipe.data.duplicates == "drop" else "keep"
         settings = self.recipe.data.model_copy(update={"duplicates": duplicates})
-        return self._rows(source, settings, PROMPTS if "eval_score" in self.metrics else TARGETS)
+        return self._rows(source, settings, shape)
 
     def check_evaluation(self, rows: Dataset[Row]) -> None:
         scorer = self.recipe.evaluation and self.recipe.evaluation.scorer
@@ -73,6 +78,7 @@ class Grpo(Sft):
         "training.loss_type",
         "training.mask_truncated_completions",
     }
+    losses: ClassVar = dict.fromkeys(["dapo", "grpo", "dr_grpo"], ())
     conversations = PROMPTS
     shardable = False
 
@@ -87,6 +93,10 @@ class Grpo(Sft):
     @property
     def completion_room(self) -> int:
         return self.recipe.training.max_completion_length
+
+    @property
+    def holds_second_model(self) -> bool:
+        return self.recipe.training.beta > 0 and not self.recipe.lora
 
     @property
     def metrics(self) -> list[str]:

@@ -12,17 +12,23 @@ if TYPE_CHECKING:  # recipes and plans consult this table, and the specs import 
 METHODS: dict[str, str] = {
     "sft": "sealrun.plans.methods.chat:Sft",
     "grpo": "sealrun.plans.methods.chat:Grpo",
+    "dpo": "sealrun.plans.methods.preferences:Dpo",
+    "kto": "sealrun.plans.methods.preferences:Kto",
     "pretrain": "sealrun.plans.methods.pretrain:Pretrain",
     "speech": "sealrun.plans.methods.speech:Speech",
 }
 
 
+def spec_named(method: str) -> "type[Method]":
+    spec: type[Method] = resolve_name(METHODS[method])
+    return spec
+
+
 def spec_of(recipe: "Recipe", earlier: "Plan | None" = None) -> "Method":
     """`earlier` is the plan of an existing run, whose pins stay."""
-    spec: Method = resolve_name(METHODS[recipe.method])(recipe, earlier)
-    return spec
+    return spec_named(recipe.method)(recipe, earlier)
 
 
 def methods_where(holds: "Callable[[type[Method]], object]") -> str:
     """Their names for a message, as in "sft or grpo"."""
-    return " or ".join(name for name, spec in METHODS.items() if holds(resolve_name(spec)))
+    return " or ".join(name for name in METHODS if holds(spec_named(name)))
