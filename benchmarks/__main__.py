@@ -8,7 +8,7 @@ import sys
 from benchmarks import gpu, speed
 from benchmarks.race import Python, SideFailed
 
-NAMES = ["speed", "sizes", "packing", "sealing", "planning", "tokenizing", "auditing", "ticking"]
+NAMES = ["speed", "sizes", "packing", "exchange", "sealing", "planning", "tokenizing", "auditing", "ticking"]
 
 
 def main() -> None:

@@ -18,32 +18,37 @@ from support.processes import Command, start_ranks
 class Victim:
     recipe: Path
     workers: int
+    """The most. Each start draws its own count."""
     env: dict
     draw: Random
     counts: Counter
     excuses: tuple = ()
     """Words of the errors with which a start may end by itself."""
+    last_count: int | None = None
 
     @property
     def run(self):
         return self.recipe.with_suffix("")
 
-    def start(self):
-        arguments = "train", self.recipe, "--json"
-        if self.workers > 1:
-            return start_ranks(self.workers, *arguments, env=self.env)
+    def start(self, least=1):
+        arguments, count = ("train", self.recipe, "--json"), self.draw.randint(least, self.workers)
+        if self.last_count not in (None, count):
+            self.counts["changes of the worker count"] += 1
+        self.last_count = count
+        if count > 1:
+            return start_ranks(count, *arguments, env=self.env)
         return [Command(*arguments, env=self.env)]
 
     def saves(self):
         return set(self.run.glob("checkpoints/.*.partial"))
 
-    def start_until(self, moment):
+    def start_until(self, moment, least=1):
         """Returns at a random time while the run starts, in an update or in a save."""
 
         def seals():
             return set(self.run.glob("checkpoints/step-*"))
 
-        sealed, saving, ranks = seals(), self.saves(), self.start()
+        sealed, saving, ranks = seals(), self.saves(), self.start(least)
         if moment != "start":
             ranks[0].wait_until(lambda: self.saves() - saving if moment == "save" else seals() - sealed)
         time.sleep(self.draw.uniform(0, {"start": 0.3, "update": 0.05, "save": 0.002}[moment]))
@@ -88,7 +93,7 @@ def suspend(victim):
 
 def freeze(victim):
     """The others must end by themselves."""
-    ranks = victim.start_until("update")
+    ranks = victim.start_until("update", least=2)
     frozen = victim.draw.choice(ranks)
     frozen.send(signal.SIGSTOP)
     try:

@@ -12,6 +12,7 @@ import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from support import mishaps
@@ -22,6 +23,7 @@ from support.tiny import shared_tiny_model, tiny_config
 
 _EVERY_STEP = {"every_steps": 1, "keep": 3}
 _DROPOUT = {"r": 4, "dropout": 0.2}
+_SHARES = 3
 
 
 def sft(folder, name, steps, **keys):
@@ -31,16 +33,17 @@ def sft(folder, name, steps, **keys):
     return write_recipe(folder, name, training=training, evaluation=evaluation, **keys)
 
 
-def shared(folder, name, steps):
-    return sft(folder, name, steps, runtime={"max_silence_seconds": 3})
+def shared(write):
+    return partial(write, runtime={"shares": _SHARES, "max_silence_seconds": 3})
 
 
 def copied(folder, name, steps):
     return sft(folder, name, steps, checkpoint=_EVERY_STEP | {"remote": f"s3://bucket/{name}"})
 
 
-def grpo(folder, name, steps):
-    return grpo_recipe(folder, name, training={"max_steps": steps, "beta": 0.1}, lora=_DROPOUT, checkpoint=_EVERY_STEP)
+def grpo(folder, name, steps, **keys):
+    training = {"max_steps": steps, "beta": 0.1}
+    return grpo_recipe(folder, name, training=training, lora=_DROPOUT, checkpoint=_EVERY_STEP, **keys)
 
 
 def ladder(folder, name, steps):
@@ -67,19 +70,20 @@ def decentralized(folder, name, steps):
 
 
 KINDS = {
-    "two workers": (shared, 2, 2),
+    "sft on workers": (shared(sft), _SHARES, 3),
+    "grpo on workers": (shared(grpo), _SHARES, 2),
     "s3": (copied, 1, 1),
-    "sft": (sft, 1, 5),
-    "grpo": (grpo, 1, 4),
-    "ladder": (ladder, 1, 4),
+    "sft": (sft, 1, 4),
+    "grpo": (grpo, 1, 3),
+    "ladder": (ladder, 1, 3),
     "decentralized": (decentralized, 1, 4),
 }
-"""The recipe, the workers, and how many of 20 kills."""
+"""The recipe, the most workers, and how many of 20 kills."""
 
 
 def finish(victim):
     ranks = [rank.wait() for rank in victim.start()]
-    assert [rank.status for rank in ranks] == [0] * victim.workers, "\n".join(rank.stderr for rank in ranks)
+    assert [rank.status for rank in ranks] == [0] * len(ranks), "\n".join(rank.stderr for rank in ranks)
     return ranks[0].json
 
 
@@ -120,8 +124,9 @@ def soak(folder, kind, kills, seed=0, steps=24, slow_mishaps=False):
                 if draw.random() < 0.4:
                     damage_checkpoint(victim, spoilt)
             store.fail_at_random(0, rate=0)
-            run = victim.run
-            assert finish(victim)["weights_sha256"] == expected["weights_sha256"], f"{run} has other weights"
+            run, result = victim.run, finish(victim)
+            assert result["weights_sha256"] == expected["weights_sha256"], f"{run} has other weights"
+            assert result["same_bits"], f"{run} does not claim the same bits"
             for log in {path.name for path in disk.glob("unbroken/*.jsonl")} - {"events.jsonl"}:
                 assert (run / log).read_bytes() == (disk / "unbroken" / log).read_bytes(), f"{run / log} differs"
             verified = Command("verify", run).wait()
