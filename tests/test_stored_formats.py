@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support.processes import on_ranks
 from support.processes import sealrun as command
 from support.recipes import training_lines
 from support.steppers import events
@@ -21,6 +22,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 RUNS = {
     "format-1": ["sft", "trl", "fsdp", "grpo", "ladder", "gossip", "speech"],
     "format-1-pretrain": ["pretrain"],
+    "format-1-workers": ["sft-workers", "grpo-workers"],
     # Under today's defaults, their recipes would give another split, length, order, document start and code hash.
     "format-1-defaults": ["split", "no-length", "onward", "bos", "helper"],
 }
@@ -73,6 +75,16 @@ def test_a_paused_run_keeps_its_id_and_resumes_to_the_same_losses(unpacked, arch
         unbroken = run.with_name("finished")
         assert [line["tokens"] for line in training_lines(run)] == [line["tokens"] for line in training_lines(unbroken)]
         assert np.linalg.norm(weights(run) - weights(unbroken)) < result["weight_change"]["l2"] / 1000
+
+
+def test_a_run_from_two_workers_goes_on_on_two_in_a_share_for_each(tmp_path):
+    with tarfile.open(FIXTURES / "format-1-workers.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    run, wanted = tmp_path / "stores/sft-workers/run", expected(tmp_path / "stores")["runs"]["sft-workers"]
+    result = on_ranks(2, "train", run.with_suffix(".json"), "--allow-environment-change", "--json").json
+    assert (result["plan_id"], result["execution"]["shares"]) == (wanted["plan_id"], 2)
+    assert [line["loss"] for line in training_lines(run)] == pytest.approx(wanted["losses"], rel=1e-4)
+    assert sealrun.verify(run, replay=True, workers=1)["ok"]
 
 
 def test_a_paused_run_whose_files_are_now_read_otherwise_goes_on_and_records_that(unpacked):

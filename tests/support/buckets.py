@@ -1,14 +1,19 @@
 """`sealrun`, with buckets so small that a tiny model's gradient travels in many, during the backward pass."""
 
 import os
+import sys
 import time
 
 import pytest
+import torch
 
 from sealrun.cli import app
 from sealrun.training import exchange
 from sealrun.training.scaling import LossScale
 from sealrun.training.stepper import Training
+from sealrun.training.workers import Workers
+
+OVERLAPPED = "A bucket set out during a backward pass."
 
 
 def overflow_at_first(patch):
@@ -17,7 +22,7 @@ def overflow_at_first(patch):
 
 def main(arguments):
     """It hangs in the update that HANG_IN_UPDATE names, so that a test can kill it there."""
-    exchange._SLICE, backward = 101, Training.backward
+    exchange._SLICE, backward, swap = 101, Training.backward, Workers.swap_slices
 
     def hanging(self, step):
         outcome = backward(self, step)
@@ -25,6 +30,11 @@ def main(arguments):
             time.sleep(600)
         return outcome
 
-    Training.backward = hanging
+    def telling(self, *tensors):
+        if torch._C._current_graph_task_id() >= 0:
+            print(OVERLAPPED, file=sys.stderr)
+        return swap(self, *tensors)
+
+    Training.backward, Workers.swap_slices = hanging, telling
     overflow_at_first(pytest.MonkeyPatch())
     app.main(arguments)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from support.buckets import overflow_at_first
+from support.buckets import OVERLAPPED, overflow_at_first
 from support.pretraining import pretrain_recipe, run
 from support.processes import on_ranks, start_ranks
 from support.recipes import grpo_recipe, read_lines, sums, training_lines, write_recipe, write_rows
@@ -79,7 +79,9 @@ def sft_in_few_bits(folder, name):
 
 
 def experts(folder, name):
-    return pretraining(folder, name, "qwen3_moe", training={"router_aux_loss_coef": 0.1})
+    return pretraining(
+        folder, name, "qwen3_moe", training={"router_aux_loss_coef": 0.1, "gradient_checkpointing": True}
+    )
 
 
 def logs(folder):
@@ -88,6 +90,12 @@ def logs(folder):
 
 def one_update(recipe):
     return recipe, "--set", "runtime.max_invocation_seconds=0.001"
+
+
+def kill(ranks):
+    for rank in ranks:
+        rank.send(signal.SIGKILL)
+    assert {rank.wait().status for rank in ranks} == {-signal.SIGKILL}, ranks[0].stderr
 
 
 def slow(*writers):
@@ -103,12 +111,12 @@ def test_a_run_killed_on_four_workers_and_finished_on_one_then_three_has_the_sam
     unbroken = run_in(tmp_path, write(tmp_path, "unbroken"), shares=4)
     ranks = start_ranks(4, "train", recipe, env={"HANG_IN_UPDATE": "3"}, **IN_BUCKETS)
     ranks[0].wait_until((folder / "checkpoints/step-00000002").exists)
-    for rank in ranks:
-        rank.send(signal.SIGKILL)
-    assert [rank.wait().status for rank in ranks] == [-signal.SIGKILL] * 4, ranks[0].stderr
+    kill(ranks)
     assert run(recipe, pause_after=3)["steps"] == 3 < unbroken["steps"]
-    result = on_ranks(3, "train", recipe, "--json", **IN_BUCKETS).json
+    leader = on_ranks(3, "train", recipe, "--json", **IN_BUCKETS)
+    result = leader.json
 
+    assert OVERLAPPED in leader.stderr
     assert (result["weights_sha256"], result["same_bits"]) == (unbroken["weights_sha256"], True)
     assert logs(folder) == logs(tmp_path / "unbroken") and result["metrics"] == unbroken["metrics"] != {}
     starts = [event["execution"] for event in read_lines(folder / "events.jsonl") if "execution" in event]
@@ -136,6 +144,15 @@ def test_shares_change_only_the_rounding_and_the_dropout_masks(tmp_path):
     assert curve(2, DROPOUT) != pytest.approx(curve(1, DROPOUT), rel=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_compiled_layers_give_the_same_bits_on_one_worker_and_on_two(tmp_path):
+    keys = {"lora": DROPOUT, "training": {"use_cpu": True}, "runtime": {"compile": True, "shares": 3}}
+    alone = run(write_recipe(tmp_path, "alone", **keys))
+    result = on_ranks(2, "train", write_recipe(tmp_path, **keys), "--json", **IN_BUCKETS).json
+    assert (result["weights_sha256"], result["execution"]["path"]) == (alone["weights_sha256"], "compiled")
+
+
 def test_more_workers_than_shares_cut_afresh_and_give_up_the_same_bits(tmp_path):
     recipe, folder = write_recipe(tmp_path, runtime={"shares": 1}), tmp_path / "run"
     assert run(recipe, pause_after=1)["same_bits"]
@@ -145,6 +162,17 @@ def test_more_workers_than_shares_cut_afresh_and_give_up_the_same_bits(tmp_path)
     assert (result["execution"]["shares"], result["same_bits"]) == (2, False)
     assert [(event["before"], event["after"]) for event in events(folder, "shares_cut_afresh")] == [(1, 2)]
     assert [event["changes"] for event in events(folder, "execution_changed")] == [["shares: 1 -> 2"]]
+
+
+def test_a_start_on_too_many_workers_that_sealed_nothing_costs_no_bits(tmp_path):
+    recipe = write_recipe(tmp_path)
+    run(recipe, pause_after=1)
+    ranks = start_ranks(2, "train", recipe, env={"HANG_IN_UPDATE": "2"}, **IN_BUCKETS)
+    ranks[0].wait_until(lambda: "Resuming" in ranks[0].stderr)
+    kill(ranks)
+    result = run(recipe)
+    assert events(tmp_path / "run", "shares_cut_afresh")
+    assert (result["execution"]["shares"], result["same_bits"]) == (1, True)
 
 
 def test_a_resume_keeps_the_shares_unless_the_recipe_asks_for_others(tmp_path):

@@ -155,6 +155,14 @@ class Keeper:
             self.standing = seal.standing
             self.same_bits &= seal.same_bits and seal.run.environment == self.record.environment
 
+    @property
+    def choices(self) -> Choices | None:
+        """Those of the last start. The cut is that of the checkpoint, so a start that sealed nothing changes none."""
+        last, sealed = self.record.choices, self.newest and self.newest.run.choices
+        if not (last and sealed):
+            return last
+        return last.model_copy(update=sealed.model_dump(include={"shares", "shares_asked", "threads"}))
+
     def begin(self, choices: Choices, execution: Json) -> None:
         if choices != self.record.choices:
             self._write_record(self.record.model_copy(update={"choices": choices}))

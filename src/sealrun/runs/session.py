@@ -106,7 +106,7 @@ class Session:
                 "The workers arrived at different plans, so nothing was run.\n"
                 "Check that every machine sees the same recipe, inputs and stores, and run the same command again."
             )
-        return self._keeper.open(), self._keeper.step, self._keeper.record.choices
+        return self._keeper.open(), self._keeper.step, self._keeper.choices
 
     @property
     def checkpoint(self) -> Path | None:

@@ -47,13 +47,14 @@ class Exchange:
         self._buckets = flat.split(size)
         ends = accumulate((weight.numel() for weight in weights), initial=0)
         self._spans = [(start // size, (stop - 1) // size) for start, stop in pairwise(ends)]
+        """The first and the last bucket that each weight lies in."""
         # All is allocated here, so that a worker whose pass runs out of memory can still do its part.
-        lanes, is_rounded = min(_IN_FLIGHT, len(self._buckets)), sent_as != flat.dtype
-        self._received = flat.new_empty(lanes, size, dtype=sent_as)
-        self._rounded = torch.empty_like(self._received) if is_rounded else None
-        self._totals = [bucket.view(workers.size, -1)[workers.rank] for bucket in self._buckets]
+        self._received = flat.new_empty(min(_IN_FLIGHT, len(self._buckets)), size, dtype=sent_as)
+        self._rounded = torch.empty_like(self._received) if sent_as != flat.dtype else None
+        self._totals: Sequence[Tensor] = ()
+        """This worker's slice of each bucket's sum, where that has to outlast a round."""
         if workers.shares > workers.size:
-            self._totals = list(flat.new_empty(len(flat) // workers.size).split(size // workers.size))
+            self._totals = flat.new_empty(len(flat) // workers.size).split(size // workers.size)
         self._round, self._unsent, self._hooks = range(0), 0, ExitStack()
         self._moving: deque[Iterator[bool]] = deque()
         self._awaited: list[int] | None = None
@@ -98,7 +99,7 @@ class Exchange:
             self._awaited = [0] * len(self._buckets)
             for node, (its_first, its_last) in zip(nodes, self._spans, strict=True):
                 for bucket in range(its_first, its_last + 1):
-                    self._awaited[bucket] += torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+                    self._awaited[bucket] += torch._C._will_engine_execute_node(node)
         for bucket in range(first, last + 1):
             self._awaited[bucket] -= 1
         while self._unsent and not self._awaited[self._unsent - 1]:
@@ -113,13 +114,15 @@ class Exchange:
 
     def _travel(self, number: int) -> Iterator[bool]:
         """A bucket's part in a round. It pauses wherever it would have to wait."""
-        workers, bucket, total, lane = self.workers, self._buckets[number], self._totals[number], number % _IN_FLIGHT
+        workers, bucket, lane = self.workers, self._buckets[number], number % _IN_FLIGHT
         received = self._received[lane, : len(bucket)]
         message = bucket if self._rounded is None else self._rounded[lane, : len(bucket)].copy_(bucket)
         wait = workers.swap_slices(message, received)
         yield True
         wait()
         slices = received.view(workers.size, -1)
+        in_place = slices[0] if message is bucket else bucket[: slices.shape[1]]  # in fp32 either way
+        total = self._totals[number] if self._totals else in_place
         for share, its_slice in zip(self._round, slices, strict=False):
             (total.add_ if share else total.copy_)(its_slice)
         if self._round.stop < workers.shares:
