@@ -103,7 +103,8 @@ def test_an_adapter_on_a_bf16_base_is_checked_in_fp32_without_holding_the_base_i
     save_file(rounded, base / "model.safetensors", metadata={"format": "pt"})
     run(measured_recipe(tmp_path, model=base, lora=lora, training={"bf16": True}))
     for merge in (False, True):  # the merged model is wholly fp32
-        assert sealrun.export(tmp_path / "run", tmp_path / f"out-{merge}", merge=merge)["largest_difference"] < 1e-4
+        result = sealrun.export(tmp_path / "run", tmp_path / f"out-{merge}", merge=merge, dtype="float32")
+        assert result["largest_difference"] < 1e-4
 
 
 @pytest.mark.parametrize(

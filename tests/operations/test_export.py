@@ -241,3 +241,18 @@ def test_an_adapter_that_moved_with_its_base_finds_it(tmp_path):
     (tmp_path / "here").rename(tmp_path / "there")
     pin = pin_model(ModelSettings(name=str(tmp_path / "there/models/out")))
     assert pin.weights.name == str(tmp_path / "there/base")
+
+
+def test_a_step_exports_as_the_model_that_it_was(tmp_path):
+    keys = {"training": {"lr_scheduler_type": "constant"}, "checkpoint": {"every_steps": 2, "keep": 3}}
+    run = train(tmp_path, **keys)
+    short = train(tmp_path, "short", training=keys["training"] | {"max_steps": 2})
+    assert "model of step 2" in command("export", f"{run}@2", tmp_path / "early", "--merge").stdout
+    export(short, tmp_path / "same", merge=True)
+    assert torch.equal(logits(plain(tmp_path / "early")), logits(plain(tmp_path / "same")))
+    assert (
+        export(f"{run}@2", tmp_path / "adapter")["step"] == 2
+        and export(f"{run}@last", tmp_path / "last")["step"] is None
+    )
+    checkpoint = min((run / "checkpoints").iterdir())
+    assert f"{run}@2" in command("export", checkpoint, tmp_path / "out", status=2).stderr

@@ -41,7 +41,9 @@ def loading_code(config: Any, four_bits: PlainLoading | None, *, adapter: bool) 
     return four_bits.code(code) if four_bits else code
 
 
-def model_card(plan: Plan, origin: Origin, code: str, *, adapter: bool) -> str:
+def model_card(
+    plan: Plan, origin: Origin, code: str, *, adapter: bool, gguf: str | None = None, modelfile: str | None = None
+) -> str:
     base = plan.model.weights
     header = [f"library_name: {'peft' if adapter else 'transformers'}", f"tags: [sealrun, {plan.recipe.method}]"]
     if base and base.commit:
@@ -71,6 +73,8 @@ def model_card(plan: Plan, origin: Origin, code: str, *, adapter: bool) -> str:
         f"Trained with Sealrun ({plan.recipe.method}) from {start}. The terms of the base and of the data apply.",
         *["", "## Use", "", usage],
         *[f"Give it the `{name}` that `sealrun.json` holds under `prompts`." for name in prompts],
+        *(["", f"With llama.cpp: `llama-server -m {gguf}`."] if gguf else []),
+        *([f"With Ollama: `ollama create NAME -f {modelfile}`, which holds the system prompt."] if modelfile else []),
         *["", "## What made it", "", "```"],
         *[f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items()],
         "```",

@@ -12,10 +12,13 @@ from transformers import GenerationConfig
 from sealrun.models.adapter_files import CONFIG_FILE, WEIGHTS_FILE, opened_adapter
 from sealrun.models.adapters import can_save_adapter, save_adapter
 from sealrun.models.card import loading_code, model_card
-from sealrun.models.fingerprint import check_reloaded, fingerprint
+from sealrun.models.fingerprint import fingerprint, reload
+from sealrun.models.gguf.programs import LlamaCpp
+from sealrun.models.gguf.writing import write_gguf
 from sealrun.models.loading import choose_device, in_four_bits, load_config, load_model, outline
 from sealrun.models.lora import merge_adapter
 from sealrun.models.quantization.choice import PlainLoading
+from sealrun.models.rounding import round_export
 from sealrun.models.vocabulary import embedded
 from sealrun.models.whole import save_whole
 from sealrun.plans.codecs import SPEECH_FILE, planned_codec, relative_codec
@@ -24,7 +27,7 @@ from sealrun.plans.origin import FORMAT, ORIGIN_FILE, Origin, Prompts
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan
 from sealrun.plans.source_prompts import source_prompts
-from sealrun.storage import read_json, write_json, write_text
+from sealrun.storage import Json, read_json, write_json, write_text
 from sealrun.tokens.rendering import Renderer, load_tokenizer
 
 
@@ -75,9 +78,9 @@ def padding_id(tokenizer: Any, stop_ids: list[int], entries: int) -> int | None:
     return next((token for token in (tokenizer.pad_token_id, *stop_ids) if token is not None and token < entries), None)
 
 
-def _write_card(pin: ModelPin, plan: Plan, origin: Origin, folder: Path, *, adapter: bool) -> None:
+def _write_card(pin: ModelPin, plan: Plan, origin: Origin, folder: Path, *, adapter: bool, **added: str | None) -> None:
     code = loading_code(load_config(pin), _four_bits(pin, folder) if adapter else None, adapter=adapter)
-    write_text(folder / "README.md", model_card(plan, origin, code, adapter=adapter))
+    write_text(folder / "README.md", model_card(plan, origin, code, adapter=adapter, **added))
 
 
 def _four_bits(pin: ModelPin, adapter: Path) -> PlainLoading | None:
@@ -123,7 +126,17 @@ def _prompts(plan: Plan, tokenizer: Any) -> Prompts:
     )
 
 
-def write_export(pin: ModelPin, plan: Plan, files: list[str], folder: Path, *, merge: bool, destination: Path) -> float:
+def write_export(
+    pin: ModelPin,
+    plan: Plan,
+    files: list[str],
+    folder: Path,
+    *,
+    merge: bool,
+    destination: Path,
+    dtype: str | None,
+    llama_cpp: LlamaCpp | None,
+) -> Json:
     """Makes `folder`, which is to become `destination`, from those files of a run's model, and checks it."""
     assert pin.weights is not None and pin.origin is not None
     source = pin.adapter or pin.weights
@@ -152,7 +165,20 @@ def write_export(pin: ModelPin, plan: Plan, files: list[str], folder: Path, *, m
         write_json(folder / SPEECH_FILE, read_json(folder / SPEECH_FILE) | {"codec": codec})
     _write_origin(origin, folder)
     _write_card(pin, plan, origin, folder, adapter=as_adapter)
-    return check_reloaded(folder, origin.fingerprint, _four_bits(pin, folder) if as_adapter else None)
+    difference = reload(folder, origin.fingerprint, _four_bits(pin, folder) if as_adapter else None).difference
+    added, notes = write_gguf(folder, plan, origin, llama_cpp) if llama_cpp else ({}, [])
+    if added:
+        _write_card(pin, plan, origin, folder, adapter=False, **added)
+    # What a speech model learnt does not show on a text.
+    dtype = "float32" if as_adapter or plan.details.codec else dtype
+    rounded = round_export(folder, dtype, plan, origin)
+    return {
+        "dtype": rounded.dtype,
+        "largest_difference": difference if rounded.difference is None else rounded.difference,
+        "rounding": rounded.share,
+        **{key: str(destination / added[key]) if added.get(key) else None for key in ("gguf", "modelfile")},
+        "notes": [rounded.note, *notes] if rounded.note else notes,
+    }
 
 
 def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> None:
@@ -163,4 +189,4 @@ def write_untrained(pin: ModelPin, renderer: Renderer, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     save_whole(model, generation_config(model, tokenizer, renderer.stop_ids), pin, folder)
     del model
-    check_reloaded(folder, expected)
+    reload(folder, expected)

@@ -3,7 +3,7 @@
 import math
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftConfig
@@ -28,9 +28,15 @@ _TEXT = 'Which tool books a table for 2 at 19:30? {"name": "book", "arguments": 
 _TOKENS = 32
 
 
+class Reloaded(NamedTuple):
+    difference: float
+    """The largest change of a log-probability."""
+    model: Any
+
+
 def fingerprint(model: Any, tokenizer: Any, stop_ids: list[int]) -> Json:
     ids = _ids(model, tokenizer)[: min(_TOKENS, context_length(model.config) or _TOKENS)]
-    if not all(map(math.isfinite, logprobs := _logprobs(model, ids))):
+    if not all(map(math.isfinite, logprobs := _logprobs(predictions(model, ids), ids))):
         raise Diverged("The model's log-probabilities are not finite, so it has diverged. Train it with a lower rate.")
     return {
         "ids": ids,
@@ -41,27 +47,30 @@ def fingerprint(model: Any, tokenizer: Any, stop_ids: list[int]) -> Json:
     }
 
 
-def check_reloaded(folder: Path, expected: Json, four_bits: PlainLoading | None = None) -> float:
-    """Loads `folder` as a user without Sealrun would, and returns the largest change of a log-probability."""
+def reload(
+    folder: Path, expected: Json, four_bits: PlainLoading | None = None, tolerance: float | None = TOLERANCE
+) -> Reloaded:
+    """Loads `folder` as a user without Sealrun would, and raises unless it has the `expected` fingerprint."""
     try:
         model, missing = _load_plainly(folder, expected.get("embeddings"), four_bits)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         stop_ids = GenerationConfig.from_pretrained(folder).eos_token_id or []
-        logprobs = _logprobs(model, expected["ids"])
+        logprobs = _logprobs(predictions(model, expected["ids"]), expected["ids"])
     except Exception as error:  # whatever a user's own loading would die of
         raise _broken(f"it does not load with plain transformers: {str(error)[:300].strip()}") from error
     difference = (torch.tensor(logprobs) - torch.tensor(expected["logprobs"])).abs().max().item()
     ids = _ids(model, tokenizer)[: len(expected["ids"])]
+    differs = tolerance is not None and not difference <= tolerance
     faults = {
         f"{len(missing)} weights are missing": bool(missing),
-        f"its log-probabilities differ from the trained model's by up to {difference:.2g}": not difference <= TOLERANCE,
+        f"its log-probabilities differ from the trained model's by up to {difference:.2g}": differs,
         "its tokenizer gives other tokens": ids != expected["ids"],
         "its chat template is another": _template_hash(tokenizer) != expected["template_sha256"],
         f"its stop ids are {stop_ids}, and not {expected['stop_ids']}": stop_ids != expected["stop_ids"],
     }
     if found := [fault for fault, holds in faults.items() if holds]:
         raise _broken("; ".join(found))
-    return float(difference)
+    return Reloaded(float(difference), model)
 
 
 def _ids(model: Any, tokenizer: Any) -> list[int]:
@@ -97,8 +106,13 @@ def _as_stored(adapter: Any) -> Any:
     return matrices_in(stored_dtype(Path(str(config)).parent), but=trained)
 
 
-def _logprobs(model: Any, ids: list[int]) -> list[float]:
-    """Of each token after the first, by the model's ordinary forward pass."""
+def _logprobs(table: torch.Tensor, ids: list[int]) -> list[float]:
+    """Of each token after the first."""
+    return list(table.gather(1, torch.tensor(ids)[1:, None])[:, 0].tolist())
+
+
+def predictions(model: Any, ids: list[int]) -> torch.Tensor:
+    """Log-probabilities [token but the last, vocabulary], by the model's ordinary forward pass."""
     was_training = model.training
     tokens = torch.tensor([ids], device=model.device)
     try:
@@ -106,7 +120,7 @@ def _logprobs(model: Any, ids: list[int]) -> list[float]:
             logits = model.eval()(input_ids=tokens, use_cache=False).logits[0, :-1].float()
     finally:
         model.train(was_training)
-    return list(logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0].tolist())
+    return torch.log_softmax(logits, -1).cpu()
 
 
 def _template_hash(tokenizer: Any) -> str:

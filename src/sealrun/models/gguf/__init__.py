@@ -1,0 +1,1 @@
+"""Takes an export to llama.cpp and Ollama, and says where they would prompt it otherwise than training did."""
