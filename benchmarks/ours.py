@@ -75,4 +75,4 @@ def inputs(task: Task) -> Facts:
 
 def train_and_merge(recipe: Path, merged: Path) -> None:
     sealrun.train(recipe, allow_environment_change=True)
-    sealrun.export(recipe.with_name("run"), merged, merge=True)
+    sealrun.export(recipe.with_name("run"), merged, merge=True, dtype="float32")

@@ -33,7 +33,7 @@ def export_candidate(task: Task) -> Result:
     from sealrun.operations.export import export
 
     run, folder = task.round.get("select", Selection).run, task.folder / "model"
-    export(task.home / run, folder, merge=True)
+    export(task.home / run, folder, merge=True, dtype="float32")  # the very weights that were judged
     return Result(outputs=_sealed(task, folder), model={"run": run})
 
 
