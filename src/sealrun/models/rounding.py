@@ -78,9 +78,7 @@ def round_export(folder: Path, asked: str | None, plan: Plan, origin: Origin) ->
         for path in trial.iterdir():
             if not path.is_symlink():
                 path.replace(folder / path.name)
-    note = (
-        f"{harm.capitalize()}. Compare the export with `sealrun eval OUT --against RUN`." if share > HARMLESS else None
-    )
+    note = f"{harm.capitalize()}. Check it: `sealrun eval OUT --data FILE --against RUN`." if share > HARMLESS else None
     return Rounded(name, found.difference, share, note)
 
 
