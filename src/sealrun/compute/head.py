@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sealrun.compute.compiling import compiled, vary
+from sealrun.compute.cutoff import Cutoff
 from sealrun.compute.devices import tuning
 from sealrun.compute.linear import is_plain_linear, linear
 
@@ -26,6 +27,8 @@ class Head:
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.scale *= getattr(config, "lm_head_multiplier", 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
+        self.cutoff = Cutoff()
+        """The tokens that it leaves out are not sampled, and have no part in a log-probability."""
 
     @property
     def shape(self) -> torch.Size:
@@ -46,7 +49,7 @@ class Head:
         chunks = list(zip(hidden.split(size, -2), targets.split(size, -1), strict=True))
         if (
             is_plain_linear(self.layer)
-            and not self.cap
+            and not (self.cap or self.cutoff)
             and hidden.requires_grad
             and not self.layer.weight.requires_grad
         ):
@@ -57,7 +60,14 @@ class Head:
         return torch.cat([*parts, self._logprobs(*last, temperature)], -1)
 
     def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return target_logprobs(self.logits(hidden, temperature), targets)
+        return self.picked(self.logits(hidden, temperature), targets)
+
+    def picked(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The targets' log-probabilities. A target is never cut off: rounding or dropout may have moved the line."""
+        if self.cutoff:
+            excluded = self.cutoff.excluded(logits).scatter_(-1, targets[..., None], False)
+            logits = logits.masked_fill(excluded, -torch.inf)
+        return target_logprobs(logits, targets)
 
 
 def chunk_size(device: torch.device, vocabulary: int, pass_tokens: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sealrun.compute.attention import Layout, Window
 from sealrun.compute.devices import tuning
-from sealrun.compute.head import Head, target_logprobs
+from sealrun.compute.head import Head
 from sealrun.compute.kernels.base import Kernel
 from sealrun.compute.kernels.blocks import Blocks
 from sealrun.compute.layers import body_name
@@ -214,7 +214,7 @@ class Network(nn.Module):
         logits, tallies = self.balance.tallied(forward) if balances and self.balance else (forward(), None)
         loss = None if tallies is None else imbalance(tallies.unflatten(0, (-1, width)).mean(1))
         chosen = logits.flatten(0, 1).index_select(0, self.tensor(places))
-        return target_logprobs(chosen.float() / temperature, self.tensor(_targets(sequences))), loss
+        return self.head.picked(chosen.float() / temperature, self.tensor(_targets(sequences))), loss
 
 
 def _targets(sequences: list[Sequence]) -> np.ndarray:

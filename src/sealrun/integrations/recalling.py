@@ -80,7 +80,7 @@ def _write_language_model(plan: Plan, choices: Choices, saved: Checkpoint, folde
     only_adapter = bool(plan.recipe.lora) and not plan.model.adapter
     model = _source(plan, choices, saved, tokenizer, stop_ids).load(HOST, narrow=only_adapter)
     sha256 = saved.restore(model, model.named_parameters("model"))  # as `Network` names them
-    save_model(model, tokenizer, stop_ids, folder, plan=plan, weights_sha256=sha256)
+    save_model(model, tokenizer, stop_ids, folder, plan=plan, weights_sha256=sha256, tools=choices.tools)
 
 
 def _write_speech_model(plan: Plan, choices: Choices, saved: Checkpoint, folder: Path) -> None:

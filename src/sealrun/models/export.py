@@ -32,9 +32,16 @@ from sealrun.tokens.rendering import Renderer, load_tokenizer
 
 
 def save_model(
-    model: Any, tokenizer: Any, stop_ids: list[int], folder: Path, *, plan: Plan, weights_sha256: str
+    model: Any,
+    tokenizer: Any,
+    stop_ids: list[int],
+    folder: Path,
+    *,
+    plan: Plan,
+    weights_sha256: str,
+    tools: list[Json] | None = None,
 ) -> None:
-    """`model` is a PeftModel or a plain one. The caller stages `folder`."""
+    """`model` is a PeftModel or a plain one, and `tools` are those that it could call. The caller stages `folder`."""
     as_adapter = isinstance(model, PeftModel) and can_save_adapter(model, plan.model)
     tokenizer = _with_named_templates(tokenizer, plan.model)
     origin = Origin(
@@ -45,7 +52,7 @@ def save_model(
         base=plan.model.weights.identity if plan.model.weights else None,
         quantization=plan.model.quantization if as_adapter else None,
         method=plan.recipe.method,
-        prompts=_prompts(plan, tokenizer),
+        prompts=_prompts(plan, tokenizer, tools),
         fingerprint=fingerprint(model, tokenizer, stop_ids),
     )
     folder.mkdir(parents=True, exist_ok=True)
@@ -110,14 +117,15 @@ def _write_origin(origin: Origin, folder: Path) -> None:
     write_json(folder / ORIGIN_FILE, origin.model_dump(exclude=unused) | {"format": FORMAT})
 
 
-def _prompts(plan: Plan, tokenizer: Any) -> Prompts:
+def _prompts(plan: Plan, tokenizer: Any, tools: list[Json] | None) -> Prompts:
     data, base = plan.recipe.data, plan.model
     plain_text = data.plain_text
     if not (spec_of(plan.recipe).conversations or plain_text):  # the run taught no way of prompting
         if base.origin:
             return base.origin.prompts
         plain_text = not (base.weights and tokenizer.chat_template)
-    main, *others = sources = source_prompts(plan)
+    sources = [each.model_copy(update={"tools": tools or each.tools}) for each in source_prompts(plan)]
+    main, *others = sources
     return Prompts(
         **main.model_dump(exclude={"name"}),
         sources=sources if others else [],

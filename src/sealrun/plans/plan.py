@@ -141,7 +141,7 @@ class Plan(Section):
     model: ModelPin
     lineage: list[Ancestor]
     code: dict[str, str]
-    """The hash of each of the user's scorers and rewards, by its name in the recipe."""
+    """The hash of each of the user's scorers, rewards and tools, by its name in the recipe."""
     code_has_imports: bool = False
     """Whether those hashes cover the modules that the files import from beside them."""
     first_values: Json = {}
@@ -240,6 +240,8 @@ def _define(plan: Plan) -> Json:
         "data": {key: value for key, value in changed(recipe.data).items() if key in {"overlong", "plain_text"}},
         "chat_template_kwargs": changed(recipe.chat_template_kwargs),
         "rewards": [function(reward.name) | {"weight": reward.weight} for reward in spec_of(recipe).rewards],
+        "tools": [function(name) for name in recipe.tools or ()],
+        "environment": recipe.environment and function(recipe.environment),
         "decentralized": recipe.decentralized and changed(recipe.decentralized),
         "details": plan.details.model_dump(mode="json"),
     }

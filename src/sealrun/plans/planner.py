@@ -47,7 +47,7 @@ def make_plan(
     check_settings(recipe.chat_template_kwargs.model_dump(), [model.tokenizer])
     _require_experts(recipe, model)
     imports = earlier.code_has_imports if earlier else True
-    code = {name: digest for name in method.scorers if (digest := pinned_code(name, imports=imports))}
+    code = {name: digest for name in method.code if (digest := pinned_code(name, imports=imports))}
     inputs = open_inputs(recipe, earlier)
     pins = _data_pins(recipe, inputs, earlier)
     _keep_inputs_outside(recipe, path, model, code, inputs)

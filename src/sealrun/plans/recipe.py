@@ -74,6 +74,15 @@ class TrainingSettings(Section):
     beta: NonNegative = 0.0
     loss_type: Text = "dapo"
     mask_truncated_completions: bool = False
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=0)] = 0
+    min_p: Fraction = 0.0
+    use_bias_correction_kl: bool = True
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    max_resamples: Annotated[int, Field(ge=0, le=100)] = 0
+    max_tool_calling_iterations: Count = 8
+    tool_timeout_seconds: Positive = 30
+    max_tool_result_characters: Count = 10_000
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     sft_weight: NonNegative = 0.0
     simpo_gamma: NonNegative = 0.5
@@ -84,6 +93,11 @@ class TrainingSettings(Section):
     @classmethod
     def _under_our_name(cls, value: Any) -> Any:
         return _OPTIMIZERS.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _as_trl_reads_it(cls, value: Any) -> Any:
+        return ("group" if value else "none") if isinstance(value, bool) else value
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
@@ -177,6 +191,7 @@ class RuntimeSettings(Section):
     max_wall_seconds: Positive | None = None
     max_stop_seconds: Positive | None = None
     max_silence_seconds: Positive = 60
+    max_concurrent_tools: Count = 64
     shares: Annotated[int, Field(ge=1, le=2**16)] | None = None
     threads: Annotated[int, Field(ge=1, le=2**10)] | None = None
     parallelism: Literal["data", "fsdp"] = "data"
@@ -209,6 +224,8 @@ class Recipe(Section):
     lora: LoraSettings | None = None
     data: DataSettings = Field(default_factory=DataSettings)
     rewards: Annotated[list[Reward], Field(min_length=1)] | None = None
+    tools: Annotated[list[CodeName], Field(min_length=1)] | None = None
+    environment: CodeName | None = None
     evaluation: EvaluationSettings | None = None
     decentralized: DecentralizedSettings | None = None
     speech: SpeechSettings | None = None

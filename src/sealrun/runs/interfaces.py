@@ -53,6 +53,8 @@ class Choices(Section):
     AutoModelForCausalLM and PEFT's own reading of the targets, and keeps them."""
     uses_tools: bool | None = None
     """Whether a row has tools, which decides the template. With it, a checkpoint gives a model without the rows."""
+    tools: list[Json] | None = None
+    """The schemas of the tools that the model can call. With them, neither a replay nor an export loads that code."""
     initial_weights_sha256: str | None = None
     """For a loop that cannot make its first weights again."""
     base_sha256: str | None = None

@@ -166,7 +166,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def _freeze_code(name: str, digest: str, folder: Path, root: Path) -> str:
-    """Copies the files of a scorer or a reward, and returns the name that the function has there."""
+    """Copies the files of a scorer, a reward or a tool, and returns the name that the function has there."""
     function = UserFunction.named(name)
     inner = Path("code", digest[:12], function.file.name)
     if not (folder / inner).exists():
@@ -193,6 +193,8 @@ def _placed(plan: Json, folder: Path, place: str, code: dict[str, str]) -> Json:
         recipe["checkpoint"]["remote"] = f"{remote}/{place}/{folder.name}"
     for reward in recipe["rewards"] or ():
         reward["name"] = code.get(reward["name"], reward["name"])
+    recipe["tools"] = recipe["tools"] and [code[name] for name in recipe["tools"]]
+    recipe["environment"] = code.get(recipe["environment"])
     if evaluation := recipe["evaluation"]:
         evaluation["scorer"] = code.get(evaluation["scorer"], evaluation["scorer"])
     return plan | {"code": {code[name]: digest for name, digest in plan["code"].items()}}

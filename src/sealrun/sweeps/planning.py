@@ -84,7 +84,7 @@ def _drift(sweep: Sweep, recipes: list[Recipe]) -> Iterator[str]:
     """Edits that a user may expect to take effect, and that a frozen sweep does not see."""
     if source_hash() != sweep.manifest.environment["sealrun_source"]:
         yield "Sealrun has changed since this sweep was frozen. Its runs use the frozen copy."
-    names = {name for recipe in recipes for name in spec_of(recipe).scorers}
+    names = {name for recipe in recipes for name in spec_of(recipe).code}
     for file in sorted({function.file for name in names if (function := UserFunction.parse(name))}):
         beside = {path.partition("/")[2].partition("/")[2] for path in sweep.manifest.files if path.startswith("code/")}
         for each in sorted({file, *(file.parent / path for path in beside)}):

@@ -112,7 +112,8 @@ class LanguageModel:
         only_adapter = bool(plan.recipe.lora) and not plan.model.adapter
         model = source.restored(self.network.model, workers, altered=altered, narrow=only_adapter)
         if workers.rank == 0:
-            save_model(model, source.tokenizer, source.stop_ids, folder, plan=plan, weights_sha256=weights_sha256)
+            about: Any = {"plan": plan, "weights_sha256": weights_sha256, "tools": self.setting.choices.tools}
+            save_model(model, source.tokenizer, source.stop_ids, folder, **about)
 
     def _load(self, dtype: torch.dtype, sharding: "Sharding | None") -> Any:
         pin, lora = self.setting.plan.model, self.setting.plan.recipe.lora

@@ -55,6 +55,8 @@ class Objective(ABC):
         self.setting, self.plan, self.inputs, self.workers = setting, setting.plan, setting.inputs, setting.workers
         self.totals: dict[str, int] = {}
         """Counts over the updates so far, which each checkpoint keeps, and result.json shows."""
+        self.evaluation_logs: dict[str, list[Json]] = {}
+        """The lines that its latest evaluation has for logs of its own."""
         self.orders = [Order(rows, self.plan.order_seed, number) for number, rows in enumerate(self.inputs.stages)]
         """Each stage's. An objective that drops rows, or shows something else than rows, sets its own."""
 
@@ -69,6 +71,9 @@ class Objective(ABC):
     @abstractmethod
     def export(self, folder: Path, weights_sha256: str) -> None:
         """Rank 0 writes the model."""
+
+    def replay_from(self, run: Path) -> None:  # noqa: B027
+        """From now on, what it would get from outside the process is taken from that run's logs."""
 
     def summary(self) -> Json:
         """What it adds to result.json."""

@@ -98,9 +98,8 @@ class Training:
             lines.append(where | measured | scale | outcome.metrics)
         if evaluation:
             lines.append(where | evaluation)
-        return Update(
-            {"metrics.jsonl": lines, **outcome.logs}, loss, outcome.tokens, evaluation, timing, outcome.metrics
-        )
+        logs = {"metrics.jsonl": lines, **outcome.logs, **(self.objective.evaluation_logs if evaluation else {})}
+        return Update(logs, loss, outcome.tokens, evaluation, timing, outcome.metrics)
 
     def save(self, folder: Path) -> None:
         self.rule.require_finite(self.step)

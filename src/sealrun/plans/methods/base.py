@@ -66,6 +66,11 @@ class Method(ABC):
         return [reward.name for reward in self.rewards] + ([scorer] if scorer else [])
 
     @property
+    def code(self) -> list[str]:
+        """The names of all that it runs. The source of those that are the user's is in the plan's id."""
+        return self.scorers
+
+    @property
     def sequences_per_row(self) -> int:
         """How much of the global batch a row takes."""
         return 1

@@ -1,4 +1,4 @@
-"""SFT and GRPO: the methods whose rows are conversations."""
+"""SFT, on which the other methods whose rows are conversations build."""
 
 from typing import ClassVar
 
@@ -10,7 +10,6 @@ from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import PROMPTS, TARGETS, TRAINING, Chat
 from sealrun.errors import InputError
 from sealrun.plans.methods.base import Method
-from sealrun.plans.recipe import DEFAULT_REWARDS, Reward
 from sealrun.plans.templates import unwanted_thought
 from sealrun.scoring.scorers import code_hash, load_scorer
 from sealrun.usercode import UserFunction
@@ -56,76 +55,21 @@ class Sft(Method):
     def check_evaluation(self, rows: Dataset[Row]) -> None:
         scorer = self.recipe.evaluation and self.recipe.evaluation.scorer
         for name in [scorer] if scorer else [reward.name for reward in self.rewards]:
-            _check_scorable(rows, name)
+            check_scorable(rows, name)
 
     def shared_prompts(self, rows: Dataset[Row], evaluation: Dataset[Row]) -> tuple[int, list[str]]:
         return shared_prompts(rows, evaluation)
 
     def _rows(self, source: Source, settings: DataSettings, shape: Chat) -> Dataset[Row]:
         rows = open_dataset(source, settings, shape, self.label)
-        return rows.read_by_user() if any(map(UserFunction.parse, self.scorers)) else rows
-
-
-class Grpo(Sft):
-    objective = "sealrun.training.objectives.grpo:Grpo"
-    trl_executor = "sealrun.integrations.grpo:GrpoOnTrl"
-    keys = Sft.keys | {
-        "rewards",
-        "training.num_generations",
-        "training.max_completion_length",
-        "training.temperature",
-        "training.beta",
-        "training.loss_type",
-        "training.mask_truncated_completions",
-    }
-    losses: ClassVar = dict.fromkeys(["dapo", "grpo", "dr_grpo"], ())
-    conversations = PROMPTS
-    shardable = False
-
-    @property
-    def rewards(self) -> list[Reward]:
-        return self.recipe.rewards or DEFAULT_REWARDS
-
-    @property
-    def sequences_per_row(self) -> int:
-        return self.recipe.training.num_generations
-
-    @property
-    def completion_room(self) -> int:
-        return self.recipe.training.max_completion_length
-
-    @property
-    def holds_second_model(self) -> bool:
-        return self.recipe.training.beta > 0 and not self.recipe.lora
-
-    @property
-    def metrics(self) -> list[str]:
-        return ["eval_score", "eval_unparseable"]
-
-    @property
-    def row_checks(self) -> list[str]:
-        return [f"rewards: {reward.name}" for reward in self.rewards if UserFunction.parse(reward.name) is None]
-
-    def open(self, source: Source) -> Dataset[Row]:
-        rows = self._rows(source, self.recipe.data, PROMPTS)
-        for reward in [] if rows.is_checked else self.rewards:
-            _check_scorable(rows, reward.name)
-        return rows
-
-    def check(self, global_batch_size: int) -> None:
-        generations = self.recipe.training.num_generations
-        if global_batch_size % generations:
-            raise InputError(
-                f"training.num_generations is {generations}, which does not divide the global batch of "
-                f"{global_batch_size} completions.\nSet training.global_batch_size to a multiple of {generations}."
-            )
+        return rows.read_by_user() if any(map(UserFunction.parse, self.code)) else rows
 
 
 def _thought(row: Row) -> str | None:
     return None if row.template_kwargs.get("enable_thinking") else unwanted_thought(row)
 
 
-def _check_scorable(rows: Dataset[Row], scorer: str) -> None:
+def check_scorable(rows: Dataset[Row], scorer: str) -> None:
     if code_hash(scorer) is None:  # planning never runs the user's code, which may import torch
         try:
             load_scorer(scorer).require_scorable(rows)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # recipes and plans consult this table, and the specs import 
 
 METHODS: dict[str, str] = {
     "sft": "sealrun.plans.methods.chat:Sft",
-    "grpo": "sealrun.plans.methods.chat:Grpo",
+    "grpo": "sealrun.plans.methods.grpo:Grpo",
     "dpo": "sealrun.plans.methods.preferences:Dpo",
     "kto": "sealrun.plans.methods.preferences:Kto",
     "pretrain": "sealrun.plans.methods.pretrain:Pretrain",

@@ -1,0 +1,1 @@
+"""Episodes: a model calls tools, reads their results and goes on."""
