@@ -10,11 +10,11 @@ import datasets
 import numpy as np
 import pytest
 from support.in_process import command
-from support.recipes import sums, write_rows
+from support.recipes import sums, write_recipe, write_rows
 from support.tiny import shared_tiny_model
 
 import sealrun
-from sealrun.operations import training
+from sealrun.operations import planning, training
 
 ROWS, HELD = sums(10), sums(3, start=50)
 
@@ -169,6 +169,14 @@ def test_a_function_scores_as_it_would_from_a_file():
         sealrun.evaluate(
             shared_tiny_model(), HELD, scorer=lambda solution: [1 / (int(s) - 53) for s in solution], **options
         )
+
+
+def test_a_note_says_which_step_the_last_was():
+    training.train(planning.plan(write_recipe(Path.cwd())), pause_after=2)
+    for result in (sealrun.evaluate("run@last", HELD), sealrun.generate("run@last", "a", max_new_tokens=1)):
+        assert result["notes"] == [f"{Path.cwd()}/run@last is step 2."]
+    sealrun.train("run")
+    assert sealrun.evaluate("run@last", HELD)["notes"][0].endswith("is the run's final model.")
 
 
 def test_generate_takes_one_prompt_or_several():

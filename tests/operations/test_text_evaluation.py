@@ -97,7 +97,7 @@ def test_a_text_file_is_one_document_whose_passages_give_an_interval(worded):
 def test_fresh_weights_are_read_in_the_windows_that_they_were_trained_on(tmp_path):
     rows = [{"body": text} for text in documents(30)]
     sealrun.train(pretrain_recipe(tmp_path, rows=rows, data={"columns": {"text": "body"}}, training={"max_steps": 1}))
-    assert sealrun.evaluate("run", rows)["max_length"] == WINDOW
+    assert sealrun.evaluate("run", rows)["max_length"] == sealrun.evaluate("run@1", rows)["max_length"] == WINDOW
     assert sealrun.evaluate("run", "docs.jsonl", max_length=99)["max_length"] == 99
 
 

@@ -20,6 +20,7 @@ from sealrun.errors import InputError
 from sealrun.evaluation.files import check_destination, write_results
 from sealrun.evaluation.results import RowResult, as_asked
 from sealrun.evaluation.summary import compare, summarize
+from sealrun.operations.generation import step_notes
 from sealrun.operations.given import are_rows, given, plain, plain_overrides
 from sealrun.operations.saved_models import (
     ARGUMENTS,
@@ -87,8 +88,10 @@ def evaluate(
         }
         request = validate(Evaluation, plain(arguments), ARGUMENTS)
         names = [named_model(name, allow_download) for name in (model, against) if name is not None]
-        report = _evaluate(names, request, scorer, plain_overrides(overrides), window, progress)
-        report |= {"data": held.worded(report["data"]), "notes": list(map(held.worded, report["notes"]))}
+        pins = [pin_saved(name) for name in names]
+        report = _evaluate(names, pins, request, scorer, plain_overrides(overrides), window, progress)
+        notes = [*(note for pair in zip(names, pins, strict=True) for note in step_notes(*pair)), *report["notes"]]
+        report |= {"data": held.worded(report["data"]), "notes": list(map(held.worded, notes))}
         for line in report["results"]:
             line["place"] = held.worded(line["place"])
     if out is not None:
@@ -98,6 +101,7 @@ def evaluate(
 
 def _evaluate(
     names: list[ModelSettings],
+    pins: list[ModelPin],
     request: Evaluation,
     scorer: str | Callable[..., Any] | None,
     overrides: Overrides,
@@ -105,7 +109,6 @@ def _evaluate(
     progress: Progress | None,
 ) -> Json:
     """Finds out what kind of model and of data these are."""
-    pins = [pin_saved(name) for name in names]
     is_speech = scorer == "wer" or any(map(saved_speech, pins))
     if not is_speech:
         settings = prompting(pins, overrides).data

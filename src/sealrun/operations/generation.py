@@ -18,6 +18,8 @@ from sealrun.operations.saved_models import (
     prompting,
 )
 from sealrun.plans.documents import Overrides, validate
+from sealrun.plans.pins import ModelPin
+from sealrun.plans.recipe import ModelSettings
 from sealrun.settings import Count, NonNegative, Section
 from sealrun.storage import Json, derive_seed
 
@@ -87,6 +89,13 @@ def start_conversation(
     return Conversation(candidate, opening, request.max_new_tokens, request.temperature, request.seed)
 
 
+def step_notes(name: ModelSettings, pin: ModelPin) -> list[str]:
+    """A run's best and last steps move while it trains."""
+    if not (pin.origin and str(name.name).endswith(("@best", "@last"))):
+        return []
+    return [f"{name.name} is " + (f"step {pin.origin.step:,}." if pin.origin.step else "the run's final model.")]
+
+
 def _request(max_new_tokens: int, temperature: float, seed: int) -> _Request:
     arguments = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     return validate(_Request, plain(arguments), ARGUMENTS)
@@ -94,8 +103,10 @@ def _request(max_new_tokens: int, temperature: float, seed: int) -> _Request:
 
 def _open(model: str | Path, overrides: Overrides | None, allow_download: bool) -> tuple["Candidate", Row]:
     """The model, and what every conversation with it begins with."""
-    pin = pin_saved(named_model(model, allow_download))
+    pin = pin_saved(name := named_model(model, allow_download))
     settings = prompting([pin], plain_overrides(overrides))
     tools = load_tools(settings.data.tools) if settings.data.tools else None
     messages = [{"role": "system", "content": settings.data.system}] if settings.data.system else []
-    return open_candidate(pin, settings, uses_tools=bool(tools)), Row(messages, tools=tools)
+    candidate = open_candidate(pin, settings, uses_tools=bool(tools))
+    candidate.renderer.row_notes += step_notes(name, pin)
+    return candidate, Row(messages, tools=tools)

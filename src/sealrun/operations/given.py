@@ -75,6 +75,8 @@ class Given:
                 if name in added or hash_file(run / name) != wanted[name]:
                     with staged(run / name) as partial:
                         shutil.copyfile(self._folder / Path(name).name, partial)
+            for file in list(self._folder.iterdir()):  # a killed run would leave them behind
+                file.unlink()
             yield
         finally:
             if added and not is_live(run):
