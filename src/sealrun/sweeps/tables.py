@@ -13,6 +13,7 @@ from unicodedata import normalize
 
 from sealrun.data.readers import open_text
 from sealrun.data.records import Doubtful, Records, RowError, quoted
+from sealrun.data.spreadsheets import FORMULA, guarded
 from sealrun.data.tables import table_records
 from sealrun.errors import InputError, near_miss
 from sealrun.storage import Json, write_text
@@ -33,7 +34,6 @@ FACT_COLUMNS = ("data_sha256", "environment_sha256")
 
 MAX_LINE_CHARACTERS = 100_000
 
-_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[-+]?(\d{1,400}+(\.\d*+)?|\.\d++)([eE][-+]?\d++)?", re.ASCII)
 _PLAIN_DIGITS = {ord(plain) + 0xFEE0: plain for plain in "0123456789.+-"} | {ord("−"): "-"}
 """Full-width forms, and the typographic minus."""
@@ -55,9 +55,8 @@ def write_groups(path: Path, groups: list[Json], columns: Sequence[str]) -> None
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    if isinstance(value, str) and _FORMULA.match(value):
-        return "'" + value
+    if isinstance(value, str) and FORMULA.match(value):
+        return guarded(value)
     return "" if value is None else spell(value)
 
 
@@ -96,7 +95,7 @@ def _rows(path: Path, records: Records) -> Iterator[tuple[int, list[str]]]:
 
 
 def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
 def _names(path: Path, line: int, header: list[str], metric: str | None) -> list[str]:
