@@ -3,19 +3,21 @@
 import functools
 import inspect
 import json
+import math
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Self
 
 from sealrun.cache import open_or_build
 from sealrun.data.columns import UNUSED, lacking
-from sealrun.data.index import ROWS_FILE, Index
+from sealrun.data.index import ROWS_FILE, Entry, Index
+from sealrun.data.manifest import SUMMARY, Manifest, is_manifest
 from sealrun.data.readers import file_format
-from sealrun.data.reading import Context, R, Shape, contexts
-from sealrun.data.scan import Scan
+from sealrun.data.reading import Context, R, Shape, contexts, without_file
+from sealrun.data.scan import Scan, note
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.sources import find_files
 from sealrun.errors import InputError
@@ -48,9 +50,24 @@ class Dataset(ABC, Generic[R]):
         return [self]
 
     @property
+    def manifest(self) -> Manifest | None:
+        """The one that it is, or is some rows of."""
+        return None
+
+    @property
+    def sealed(self) -> Manifest | None:
+        """The manifest, if it is all the rows of one."""
+        return self.manifest if self.manifest and len(self) == self.manifest.summary.rows else None
+
+    @property
     def is_checked(self) -> bool:
         """Whether its rows passed their method's checks when a manifest was made, so that planning need read none."""
-        return False
+        return self.manifest is not None
+
+    @property
+    @abstractmethod
+    def seconds(self) -> float:
+        """Of its audio."""
 
     @property
     @abstractmethod
@@ -72,15 +89,28 @@ class Dataset(ABC, Generic[R]):
     def prompt_keys(self) -> Iterator[int]:
         """A number for each row, equal for rows that ask the same."""
 
+    def first_with(self, prompts: Collection[int]) -> dict[int, int]:
+        """The number of the first row that has each of these `prompt_keys`, if any does."""
+        if self.sealed:
+            return self.sealed.first_with(prompts)
+        found: dict[int, int] = {}
+        for number, key in enumerate(self.prompt_keys()):
+            if key in prompts:
+                found.setdefault(key, number)
+        return found
+
 
 @dataclass(frozen=True, eq=False)
 class FileRows(Dataset[R]):
     """The rows of one source."""
 
     source: Source
-    _index: Index = field(repr=False)
+    scanned: Json = field(repr=False)
+    """What `Scan` found. A manifest has its own record."""
+    _index: Index | Manifest = field(repr=False)
     _shape: Shape[R] = field(repr=False)
-    _contexts: list[Context] = field(repr=False)
+    _readers: list[Context] = field(repr=False)
+    """One for each file, or one for a whole manifest."""
     _numbers: Sequence[int] = field(repr=False)
     _of_all_rows: dict[str, str] = field(repr=False)
     """The notes that hold for every row of the files, by their headings."""
@@ -89,12 +119,39 @@ class FileRows(Dataset[R]):
         return len(self._numbers)
 
     def __getitem__(self, number: int) -> R:
-        entry, data = self._index.read(self._numbers[number])
-        value, _, aside = data.partition(b"\n")
-        context = self._contexts[entry.file]
-        return self._shape.build(
-            json.loads(value), json.loads(aside) if aside else None, context.place(entry.line), context
-        )
+        if isinstance(self._index, Manifest):
+            return self._index.row(self._numbers[number], self.shape, self.context)
+        entry, value, aside = _stored(self._index, self._numbers[number])
+        context = self._readers[entry.file]
+        return self.shape.build(json.loads(value), aside, context.place(entry.line), context)
+
+    def stored(self) -> Iterator[tuple[Entry, bytes, Any]]:
+        """Each row's entry, its value as JSON, and what was kept aside."""
+        assert isinstance(self._index, Index)
+        return map(functools.partial(_stored, self._index), self._numbers)
+
+    @property
+    def context(self) -> Context:
+        """That of the first file."""
+        return self._readers[0]
+
+    @property
+    def _contexts(self) -> list[Context]:
+        """One for each file or shard."""
+        manifest = self.manifest
+        return [manifest.context_of(shard, self.context) for shard in manifest.shards] if manifest else self._readers
+
+    @property
+    def shape(self) -> Shape[R]:
+        return self._shape
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self._index if isinstance(self._index, Manifest) else None
+
+    @property
+    def seconds(self) -> float:
+        return self.sealed.summary.hours * 3600 if self.sealed else math.fsum(self._column("seconds"))
 
     def select(self, numbers: Sequence[int]) -> Self:
         chosen = array("Q", map(self._numbers.__getitem__, numbers))
@@ -102,12 +159,12 @@ class FileRows(Dataset[R]):
 
     @property
     def is_all_in_its_files(self) -> bool:
-        return not self._shape.reads_other_files
+        return not self.shape.reads_other_files
 
     def read_by_user(self) -> Self:
         """A column with a name of ours was rather meant for the model."""
-        ours = tuple(f'{UNUSED} "{name}"' for name in self._shape.columns)
-        notes = [note for note in self.notes if not note.startswith(UNUSED) or note.startswith(ours)]
+        ours = tuple(f'{UNUSED} "{name}"' for name in self.shape.columns)
+        notes = [each for each in self.notes if not each.startswith(UNUSED) or each.startswith(ours)]
         return replace(self, notes=notes)
 
     def repeat_keys(self) -> Iterator[int]:
@@ -116,12 +173,15 @@ class FileRows(Dataset[R]):
     def prompt_keys(self) -> Iterator[int]:
         return self._column("prompt")
 
-    def _column(self, name: str) -> Iterator[int]:
+    def _column(self, name: str) -> Iterator[Any]:
         return map(self._index.column(name).__getitem__, self._numbers)
 
 
 def open_dataset(source: Source, settings: DataSettings, shape: Shape[R], label: str = "") -> Dataset[R]:
     """`label` goes before the files' names in messages."""
+    names = [source] if isinstance(source, str) else source if isinstance(source, list) else []
+    if len(names) == 1 and is_manifest(names[0]):
+        return _of_manifest(names[0], replace(without_file(settings, shape), name=label), shape)
     paths, source = find_files(source)
     watched = [*paths, *([Path(settings.tools).absolute()] if settings.tools else [])]
     states = {path: _state(path) for path in watched}
@@ -146,21 +206,40 @@ def open_dataset(source: Source, settings: DataSettings, shape: Shape[R], label:
     folder, entry = open_or_build("rows", identity, write, functools.partial(_is_current, shape))
     summary, hashes = entry["facts"], {str(path): state[-1] for path, state in states.items()}
     notes = [
-        f"{heading}: {count:,} (first at {readers[file].place(line)}{': ' if detail else ''}{detail})."
+        note(heading, count, readers[file].place(line), detail)
         for heading, count, file, line, detail in summary["remarks"]
     ]
-    facts = summary["sha256"], hashes, notes, summary["uses_tools"], summary["repeats"], source
+    facts = summary["sha256"], hashes, notes, summary["uses_tools"], summary["repeats"], source, summary
     common = {
         remark[0]: notes[place] for place, remark in enumerate(summary["remarks"]) if remark[1] == summary["rows"]
     }
     return FileRows(*facts, Index(folder, summary), shape, readers, range(summary["rows"]), common)
 
 
+def _of_manifest(source: str, context: Context, shape: Shape[R]) -> FileRows[R]:
+    manifest, tools = Manifest(Path(source)), context.settings.tools
+    manifest.require_read_with(context.described(shape))
+    summary, notes = manifest.summary, manifest.notes(context.name)
+    files = {
+        str(path): _state(path)[-1]
+        for path in [manifest.folder / SUMMARY, *([Path(tools).absolute()] if tools else [])]
+    }
+    facts = summary.sha256, files, list(notes.values()), summary.uses_tools, summary.repeats, source
+    common = {remark[0]: notes[remark[0]] for remark in summary.remarks if remark[-1]}
+    return FileRows(*facts, {}, manifest, shape, [context], range(summary.rows), common)
+
+
+def _stored(index: Index, number: int) -> tuple[Entry, bytes, Any]:
+    entry, data = index.read(number)
+    value, _, aside = data.partition(b"\n")
+    return entry, value, json.loads(aside) if aside else None
+
+
 def require_mapped(datasets: Sequence[Dataset[Any]], only: str = "") -> None:
     """Refuses a name in `data.columns` that none of `datasets` has, since their own column would take its place."""
     parts = [part for rows in datasets for part in rows.parts if isinstance(part, FileRows)]
-    for ours, theirs in dict.fromkeys(pair for rows in parts for pair in rows._contexts[0].mapping.items()):
-        mapped = [rows for rows in parts if rows._contexts[0].mapping.get(ours) == theirs]
+    for ours, theirs in dict.fromkeys(pair for rows in parts for pair in rows.context.mapping.items()):
+        mapped = [rows for rows in parts if rows.context.mapping.get(ours) == theirs]
         if only in ("", ours) and all(notes := [rows._of_all_rows.get(lacking(ours, theirs)) for rows in mapped]):
             raise InputError(f"{notes[0]}\nThat is every row. Correct data.columns.{ours}, or remove it.")
 
@@ -175,9 +254,10 @@ def _state(path: Path) -> tuple[int, int, str]:
 
 
 def _is_current(shape: Shape[Any], folder: Path, summary: Json) -> bool:
+    if not shape.reads_other_files or not summary["has_asides"]:
+        return True
     index = Index(folder, summary)
-    asides = (json.loads(index.read(number)[1].partition(b"\n")[2] or b"null") for number in range(index.rows))
-    return not shape.reads_other_files or all(map(shape.is_current, asides))
+    return all(shape.is_current(_stored(index, number)[2]) for number in range(index.rows))
 
 
 @functools.cache

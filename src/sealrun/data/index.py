@@ -7,13 +7,13 @@ import zlib
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sealrun.errors import SealrunError
 from sealrun.storage import Json
 
 ROWS_FILE = "rows"
-ENTRY = struct.Struct("<QIIIQQQ")
+ENTRY = struct.Struct("<QIIIQQQd")
 
 
 class Entry(NamedTuple):
@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     line: int
     key: int
     prompt: int
+    seconds: float
 
 
 class Index:
@@ -44,9 +45,10 @@ class Index:
                     return entry, data
         raise SealrunError(f"The cached rows in {self._folder} were damaged while in use. Run the command again.")
 
-    def column(self, name: str) -> Sequence[int]:
+    def column(self, name: str) -> Sequence[Any]:
         """One field of every entry."""
-        field, values, step = Entry._fields.index(name), array("Q"), ENTRY.size << 14
+        field, step = Entry._fields.index(name), ENTRY.size << 14
+        values: array[Any] = array("d" if name == "seconds" else "Q")
         for start in range(self._start, self._start + self.rows * ENTRY.size, step):
             values.extend(entry[field] for entry in ENTRY.iter_unpack(os.pread(self._descriptor, step, start)))
         return values

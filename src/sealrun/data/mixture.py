@@ -1,9 +1,10 @@
 """Several datasets as one. Its rows are numbered source after source; `order.py` says how they are interleaved."""
 
+import math
 import os
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -27,9 +28,11 @@ class Mixture(Dataset[R]):
     @classmethod
     def of(cls, key: str, sources: list[MixedSource], datasets: list[Dataset[R]]) -> "Mixture[R]":
         notes = [note for rows in datasets for note in rows.notes]
-        found_in = Counter(prompt for rows in datasets for prompt in set(rows.prompt_keys()))
+        found_in = Counter(prompt for rows in datasets if not rows.manifest for prompt in set(rows.prompt_keys()))
         if shared := sum(count > 1 for count in found_in.values()):
             notes.append(f"Prompts or texts that are in more than one source of {key}, and stay in each: {shared:,}.")
+        if datasets[1:] and any(rows.manifest for rows in datasets):
+            notes.append(f"Rows that a manifest of {key} shares with its other sources are not looked for.")
         files = {file: digest for rows in datasets for file, digest in rows.files.items()}
         uses_tools, repeats = any(rows.uses_tools for rows in datasets), sum(rows.repeats for rows in datasets)
         return cls(_hash(datasets), files, notes, uses_tools, repeats, key, sources, datasets)
@@ -45,6 +48,14 @@ class Mixture(Dataset[R]):
     @property
     def is_all_in_its_files(self) -> bool:
         return all(rows.is_all_in_its_files for rows in self.datasets)
+
+    @property
+    def seconds(self) -> float:
+        return math.fsum(rows.seconds for rows in self.datasets)
+
+    def first_with(self, prompts: Collection[int]) -> dict[int, int]:
+        last_first = zip(self.datasets[::-1], self.spans[::-1], strict=True)
+        return {key: span[row] for rows, span in last_first for key, row in rows.first_with(prompts).items()}
 
     def __len__(self) -> int:
         return self.spans[-1].stop

@@ -18,9 +18,5 @@ def shared_prompts(train: Dataset[Row], evaluation: Dataset[Row]) -> tuple[int, 
 
 def shared_keys(train: Dataset[Any], evaluation: Dataset[Any]) -> list[tuple[int, int]]:
     """The number of each evaluation row that is also trained on, and of its first twin."""
-    wanted = set(evaluation.prompt_keys())
-    trained: dict[int, int] = {}
-    for number, key in enumerate(train.prompt_keys()):
-        if key in wanted:
-            trained.setdefault(key, number)
+    trained = train.first_with(set(evaluation.prompt_keys()))
     return [(number, trained[key]) for number, key in enumerate(evaluation.prompt_keys()) if key in trained]

@@ -18,6 +18,8 @@ from sealrun.errors import InputError
 _PIECE = 1 << 18
 _UP_TO_AN_OBJECT = re.compile(r'(?s).[^{]*+(?:\{(?!\s*+(?:"|\Z))[^{]*+)*+')
 """It cuts a string only at its end, which matters since ijson scans a cut string again from its start."""
+_SPREAD = re.compile(r"\[|\{\s*\n")
+_GZIP = b"\x1f\x8b"
 _LAST_COMMA = re.compile(r",\s*+\]\s*+\Z")
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _LEVELS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
@@ -57,14 +59,22 @@ def read_records(path: Path, encoding: str) -> Records:
                 f'{path} holds no JSON rows. If it is plain text, end its name with ".txt" and use method "pretrain". '
                 'If it is a table, end its name with ".csv" or ".tsv".'
             )
-        yield from _spread_json(file, start[0] == "[") if re.match(r"\[|\{\s*\n", start) else _json_lines(file)
+        yield from _spread_json(file, start[0] == "[") if _SPREAD.match(start) else _json_lines(file)
+
+
+def is_json_lines(path: Path, encoding: str) -> bool:
+    """Whether each record is a line of the file's own bytes, in UTF-8."""
+    if file_format(path) != "json" or codecs.lookup(encoding).name != "utf-8" or _first_bytes(path).startswith(_GZIP):
+        return False
+    with open_text(path, encoding) as file:
+        return not _SPREAD.match(file.read(_PIECE).lstrip())
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """The text of a file, which may be gzipped, with "\\n" for every line ending. `encoding` is data.encoding."""
     codec = "utf-8-sig" if codecs.lookup(encoding or "utf-8").name == "utf-8" else encoding
-    opener = gzip.open if _first_bytes(path).startswith(b"\x1f\x8b") else open
+    opener = gzip.open if _first_bytes(path).startswith(_GZIP) else open
     remedy = "Save the file as UTF-8" + (', or set data.encoding, as to "cp1252" or "utf-16"' if encoding else "")
     with opener(path, "rb") as raw, io.TextIOWrapper(raw, codec) as file:
         try:

@@ -1,9 +1,11 @@
 """The seam between files and kinds of row: a `Shape` checks one record and says what to keep of it."""
 
+import codecs
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -14,7 +16,7 @@ from sealrun.data.settings import DataSettings, Source
 from sealrun.data.sources import find_files, short_names
 from sealrun.data.tools import Toolbox, load_tools
 from sealrun.errors import InputError
-from sealrun.storage import Json
+from sealrun.storage import Json, hash_value
 
 R = TypeVar("R")
 
@@ -35,6 +37,13 @@ class Context:
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
 
+    def described(self, shape: "Shape[Any]") -> Json:
+        """All that decides which rows a file gives, by the keys that set it."""
+        data = self.settings.model_dump(include={"system", "duplicates"}) | {"columns": self.mapping}
+        data["encoding"] = codecs.lookup(self.settings.encoding).name
+        data["tools"] = self.toolbox and hash_value(json.dumps(self.toolbox.tools))
+        return shape.described | {"row switches": shape.trains} | {f"data.{key}": value for key, value in data.items()}
+
 
 class Parsed(NamedTuple):
     value: Any
@@ -49,6 +58,8 @@ class Parsed(NamedTuple):
     remarks: Remarks = ()
     no_floats: bool = False
     """A promise that `value` holds none, which makes it quicker to store."""
+    seconds: float = 0.0
+    """Of its audio."""
 
 
 class Shape(ABC, Generic[R]):
@@ -60,6 +71,11 @@ class Shape(ABC, Generic[R]):
     """Whether `parse` looks at other files (audio), in which case each opening asks `is_current` of every row."""
     trains = True
     """Whether a column can switch a whole row off. In held-out rows, `train: false` only says what they are."""
+
+    @property
+    def described(self) -> Json:
+        """As `name`, for a message about what differs."""
+        return {"kind of row": self.name}
 
     def without_switches(self) -> Self:
         shape = copy(self)
@@ -76,6 +92,10 @@ class Shape(ABC, Generic[R]):
     @abstractmethod
     def build(self, value: Any, aside: Any, place: str, context: Context) -> R:
         """The row for what `parse` kept."""
+
+    def portable(self, aside: Any, folder: Path) -> Any:
+        """As `build` can take it when `folder`, which holds the file of rows, has moved."""
+        return aside
 
     def is_current(self, aside: Any) -> bool:
         """Whether the other files that a cached row was parsed from are still as they were."""
@@ -104,6 +124,14 @@ def read_rows(source: Source, settings: DataSettings, shape: Shape[R]) -> Iterat
 
 
 def contexts(paths: list[Path], settings: DataSettings, shape: Shape[Any]) -> list[Context]:
+    common = without_file(settings, shape)
+    return [
+        replace(common, file=path, name=name, unit="row" if file_format(path) == "parquet" else "line")
+        for path, name in zip(paths, short_names(paths), strict=True)
+    ]
+
+
+def without_file(settings: DataSettings, shape: Shape[Any]) -> Context:
     try:
         "".encode(settings.encoding)
     except (LookupError, ValueError):
@@ -111,11 +139,7 @@ def contexts(paths: list[Path], settings: DataSettings, shape: Shape[Any]) -> li
             f'data.encoding: there is no text encoding {quoted(settings.encoding)}. Use one like "utf-8" or "cp1252".'
         ) from None
     toolbox = Toolbox(load_tools(settings.tools)) if settings.tools else None
-    mapping = column_mapping(settings.columns, shape.columns)
-    return [
-        Context(settings, toolbox, mapping, path, name, "row" if file_format(path) == "parquet" else "line")
-        for path, name in zip(paths, short_names(paths), strict=True)
-    ]
+    return Context(settings, toolbox, column_mapping(settings.columns, shape.columns), Path(), "")
 
 
 def parse_record(record: Any, shape: Shape[Any], context: Context) -> Parsed:

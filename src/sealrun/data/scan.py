@@ -18,8 +18,20 @@ from sealrun.errors import InputError
 from sealrun.storage import Json, hash_value
 
 _MOST_NOTES = 40
-_FATES = {"drop": "dropped", "keep": "kept"}
+REPEATED = {"drop": "Rows with a repeated prompt, dropped", "keep": "Rows with a repeated prompt, kept"}
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
+
+
+class NoRows(InputError):
+    pass
+
+
+def note(heading: str, count: int, place: str, detail: str) -> str:
+    return f"{heading}: {count:,} (first at {place}{': ' if detail else ''}{detail})."
+
+
+def repeats_that_of(place: str) -> str:
+    return f'the prompt repeats that of {place}. Remove one of the two, or set data.duplicates to "drop" or "keep".'
 
 
 class Scan:
@@ -30,7 +42,7 @@ class Scan:
         self.first_with_key: dict[int, int] = {}
         self.entries = bytearray()
         self.rows = self.offset = self.repeats = 0
-        self.uses_tools = False
+        self.uses_tools = self.switched_off = self.has_asides = False
         self.remarks: Counter[str] = Counter()
         self.examples: dict[str, tuple[int, int, str]] = {}
 
@@ -42,6 +54,7 @@ class Scan:
                 try:
                     self._add(parse_record(record, self.shape, context), file, line)
                 except SwitchedOff as heading:
+                    self.switched_off = True
                     self._remark(str(heading), file, line, "")
                 except RowError as error:
                     problems.add(context.place(line), error)
@@ -53,7 +66,7 @@ class Scan:
         if not self.rows:
             names = ", ".join(str(context.file) for context in self.contexts[:5])
             causes = "".join(f" {heading}: {count:,}." for heading, count in self.remarks.items())
-            raise InputError(f"{names}: the dataset is empty.{causes} Add rows, or name another file.")
+            raise NoRows(f"{names}: the dataset is empty.{causes} Add rows, or name another file.")
         self.output.write(self.entries)
         toolbox = self.contexts[0].toolbox
         return {
@@ -61,12 +74,15 @@ class Scan:
             "entries": self.offset,
             "sha256": hash_value([self.hash.hexdigest(), json.dumps(toolbox.tools) if toolbox else None]),
             "repeats": self.repeats,
+            "has_asides": self.has_asides,
+            "keyed": bool(self.first_with_key),
+            "switched_off": self.switched_off,
             "uses_tools": self.uses_tools,
             "remarks": [[heading, count, *self.examples[heading]] for heading, count in self.remarks.items()],
         }
 
     def _add(self, parsed: Parsed, file: int, line: int) -> None:
-        value, key, prompt, aside, uses_tools, remarks, no_floats = parsed
+        value, key, prompt, aside, uses_tools, remarks, no_floats, seconds = parsed
         # pydantic writes the same bytes four times as fast, but its spelling of a float depends on its version.
         data = to_json(value) if no_floats else _stored(value)
         if key is None:
@@ -75,19 +91,17 @@ class Scan:
             self.repeats += 1
             if self.duplicates == "error":
                 entry = Entry(*ENTRY.unpack_from(self.entries, first * ENTRY.size))
-                raise RowError(
-                    f"the prompt repeats that of {self.contexts[entry.file].place(entry.line)}. "
-                    'Remove one of the two, or set data.duplicates to "drop" or "keep".'
-                )
-            self._remark(f"Rows with a repeated prompt, {_FATES[self.duplicates]}", file, line, "")
+                raise RowError(repeats_that_of(self.contexts[entry.file].place(entry.line)))
+            self._remark(REPEATED[self.duplicates], file, line, "")
             if self.duplicates == "drop":
                 return
         stored = b"%b\n" % data
         self.hash.update(stored)
         if aside is not None:
             stored += _stored(aside)
+        self.has_asides |= bool(aside)
         asked = key if prompt is None else prompt
-        self.entries += ENTRY.pack(self.offset, len(stored), zlib.crc32(stored), file, line, key, asked)
+        self.entries += ENTRY.pack(self.offset, len(stored), zlib.crc32(stored), file, line, key, asked, seconds)
         self.offset += self.output.write(stored)
         self.rows += 1
         self.uses_tools |= uses_tools

@@ -31,6 +31,11 @@ def _local_files(name: str) -> list[Path]:
     try:
         if path.is_file():
             return [path]
+        if (path / "manifest.json").is_file():
+            raise InputError(
+                f"{path} is a manifest, which cannot be one of several files. To mix manifests, write each as a "
+                "source: [{path: A}, {path: B}]."
+            )
         if path.is_dir():
             raise InputError(f'{path} is a folder. Name its files, as in "{path.name}/*.jsonl".')
         if path.exists():

@@ -68,6 +68,13 @@ class Spoken(Shape[Utterance]):
         """`fields` are what the prompt holds besides the text."""
         self.codes, self.fields, self.name = codes, fields, f"speech {codes} {fields}"
 
+    @property
+    def described(self) -> Json:
+        codes = self.codes
+        codec = f"{codes.names[-1]}, with {codes.codebook_size} entries and {codes.frame_rate} frames a second"
+        keys = {"speech.codec": codec, "speech.codec.codebooks": codes.codebooks, "speech.prompt": self.fields}
+        return {"kind of row": "speech"} | keys
+
     def parse(self, record: Json, context: Context) -> Parsed:
         record = {name: value for name, value in record.items() if value != "" or name == "instruction"}
         text = read_text(self._column(record, "text", context), "text").strip()
@@ -89,12 +96,11 @@ class Spoken(Shape[Utterance]):
         others = {name: value for name, value in record.items() if name not in self.columns}
         remarks += unread(others, context.mapping, [{"content": text}], trains=self.trains)
         same_speech = short_hash(hash_value(clip).encode())
-        return Parsed(
-            [prompt, clip], short_hash(f"{same_speech} {prompt!a}".encode()), same_speech, files, False, remarks
-        )
+        key = short_hash(f"{same_speech} {prompt!a}".encode())
+        return Parsed([prompt, clip], key, same_speech, files, remarks=remarks, seconds=clip["seconds"])
 
     def build(self, value: Any, aside: Any, place: str, context: Context) -> Utterance:
-        (prompt, clip), paths = value, {column: stamp[0] for column, stamp in aside.items()}
+        (prompt, clip), paths = value, {column: str(context.file.parent / stamp[0]) for column, stamp in aside.items()}
         if "reference" in prompt:
             prompt["reference"] = Clip(**prompt["reference"], path=paths.get("reference"))
         if "marks" in prompt:
@@ -103,6 +109,9 @@ class Spoken(Shape[Utterance]):
         elif "length" in self.fields:
             prompt["frames"] = clip["frames"]
         return Utterance(Prompt(**prompt), Clip(**clip, path=paths.get("audio")), place)
+
+    def portable(self, aside: Any, folder: Path) -> Any:
+        return {column: [stamp[0].removeprefix(f"{folder}/")] for column, stamp in (aside or {}).items()}
 
     def is_current(self, aside: Any) -> bool:
         return all(_stamp(Path(stamp[0])) == stamp for stamp in aside.values())

@@ -65,8 +65,14 @@ def open_inputs(recipe: Recipe, earlier: Plan | None) -> Inputs:
         if not earlier or _mappings(earlier.recipe) != _mappings(recipe):  # a run goes on with its own rows
             require_mapped(datasets)
 
+    def for_training(spec: Method, source: Source) -> Dataset[Any]:
+        if manifest := (rows := spec.open(source)).manifest:
+            lacking = [check for check in spec.row_checks if check not in manifest.summary.checks]
+            manifest.refuse([f"its rows were not checked for {check}" for check in lacking])
+        return rows
+
     stages = [
-        at_most(opened(key, type(method).open), stage.max_rows, recipe.seed)
+        at_most(opened(key, for_training), stage.max_rows, recipe.seed)
         for key, stage in zip(recipe.datasets, recipe.ladder, strict=False)
     ]
     if (settings := recipe.evaluation) is None:

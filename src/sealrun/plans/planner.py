@@ -73,6 +73,12 @@ def make_plan(
     if recipe.training.warmup_steps >= total_updates:
         notes.append(f"The run ends after {total_updates:,} updates, still inside training.warmup_steps.")
     notes += notes_on_held_out_prompts(recipe)
+    notes += [
+        f"{stage.name} is only some rows of a manifest, so every start picks them out and reads them all, as it does "
+        "plain files. For a quick start, make a manifest of just those rows, and give evaluation.dataset."
+        for stage, rows in zip(stages, inputs.stages, strict=True)
+        if any(part.manifest and not part.sealed for part in rows.parts)
+    ]
     shared, shared_notes = _shared_prompts(method, inputs, stages)
     new_order = earlier.details.new_order if earlier and earlier.lineage == model.lineage else bool(model.lineage)
     plan = Plan(

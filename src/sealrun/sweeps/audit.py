@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sealrun.errors import InputError, SealrunError
-from sealrun.plans.difference import differences
+from sealrun.plans.difference import execution_changes
 from sealrun.plans.plan import Plan
 from sealrun.runs.chain import read_record
 from sealrun.runs.layout import is_run
@@ -129,6 +129,8 @@ def _warnings(found: Findings) -> Iterator[str]:
     first: dict[str, Json] = {}
     for record, result in sound:
         # Another setting may rightly run another way, but the seeds of one should not.
-        if changes := differences(first.setdefault(describe(record.settings), result.execution), result.execution):
+        if changes := execution_changes(
+            first.setdefault(describe(record.settings), result.execution), result.execution
+        ):
             yield f"The runs were not all executed alike ({'; '.join(changes)}), which changes their rounding."
             return

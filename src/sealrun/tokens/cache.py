@@ -1,7 +1,9 @@
 """A dataset's tokens, made once, kept on disk by content, and checked as they are read."""
 
 import math
+import struct
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.manifest import Manifest
+from sealrun.data.mixture import spans_of
 from sealrun.data.problems import Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
@@ -34,7 +38,7 @@ class TokenizedRows:
     """
 
     def __init__(self, read: Callable[[int], bytes], signed: np.ndarray, usage: Usage) -> None:
-        self._read = read
+        self.read = read
         self.unread = signed < 0
         """The rows that were too long to read to their end. They have no tokens, and their length is a lower bound."""
         self.uncut = np.abs(signed)
@@ -45,6 +49,7 @@ class TokenizedRows:
         """How many tokens each cut row has lost."""
         self._cut_at = self._room = math.inf
         self.usage = usage
+        self.notes: list[str] = []
 
     @property
     def overlong(self) -> np.ndarray:
@@ -85,7 +90,7 @@ class TokenizedRows:
         return {number for number in self.longer_than(room) if needed(self._stored(number)) < room}
 
     def _stored(self, index: int) -> list[Sequence]:
-        values = array("i", self._read(index)).tolist()
+        values = array("i", self.read(index)).tolist()
         sequences, start = [], 0
         while start < len(values):
             middle = start + 2 + values[start]
@@ -125,6 +130,8 @@ def tokenized(
     if enforce:
         replace(limit, cuttable=cuttable).dropped_of(rows, tokens.longer_than(room))
         tokens.drop_past(room)
+    for manifest in filter(None, (part.sealed for part in rows.parts)):
+        tokens.notes += manifest.notes_if_stale(manifest_key(renderer, prompts))
     return tokens
 
 
@@ -173,7 +180,38 @@ def collected(parts: Iterable[Converted], facts: Json) -> Iterator[tuple[bytes, 
     problems.refuse()
 
 
+def manifest_key(renderer: Renderer, prompts: bool) -> str:
+    return hash_value(["conversations", prompts, renderer.sha256])
+
+
 def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float, team: Team) -> TokenizedRows:
+    if rows.sealed and (facts := rows.sealed.measured(manifest_key(renderer, prompts))):
+        return _with_facts(partial(_of_manifest, rows.sealed), rows.sealed.lengths(), facts, renderer)
+    if rows.parts[0] is rows or not any(part.sealed for part in rows.parts):
+        return _cached(rows, renderer, prompts, measured, team)
+    parts = [_tokenized(part, renderer, prompts, measured, team) for part in rows.parts]
+    spans = spans_of(list(map(len, parts)))
+
+    def read(row: int) -> bytes:
+        part = bisect_right(spans, row, key=lambda span: span.stop)
+        return parts[part].read(row - spans[part].start)
+
+    signed = np.concatenate([np.where(part.unread, -part.uncut, part.uncut) for part in parts])
+    return TokenizedRows(read, signed, Usage.of_all(part.usage for part in parts))
+
+
+def _of_manifest(manifest: Manifest, row: int) -> bytes:
+    shard, own = manifest.locate(row)
+    index = manifest.index(shard)
+    return index.read("tokens", *struct.unpack("<2q", index.read("token_ends", 8 * own, 8 * own + 16)))
+
+
+def _with_facts(read: Callable[[int], bytes], signed: np.ndarray, facts: Json, renderer: Renderer) -> TokenizedRows:
+    renderer.row_notes += [note for note in facts["notes"] if note not in renderer.row_notes]
+    return TokenizedRows(read, signed, Usage.from_json(facts))
+
+
+def _cached(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float, team: Team) -> TokenizedRows:
     key = hash_value([prompts, str(measured), rows.sha256, renderer.sha256, renderer.screens])
     jobs, work = partial(slices, len(rows), team), partial(convert, rows, renderer, prompts, measured)
     folder, index, mend = built_together(team, "tokens", key, jobs, work, partial(_write, key))
@@ -185,8 +223,7 @@ def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: 
         return tokens.read(int(ends[row - 1]) if row else 0, int(ends[row]))
 
     tokens, ends = file("tokens"), np.frombuffer(file("ends").read(), np.int64)
-    renderer.row_notes += [note for note in index["facts"]["notes"] if note not in renderer.row_notes]
-    return TokenizedRows(read, np.frombuffer(file("lengths").read(), np.int64), Usage.from_json(index["facts"]))
+    return _with_facts(read, np.frombuffer(file("lengths").read(), np.int64), index["facts"], renderer)
 
 
 def _write(key: str, folder: Path, parts: Iterable[Converted]) -> Json:

@@ -17,7 +17,7 @@ from sealrun.storage import Json, hash_value
 from sealrun.tokens.alphabet import Alphabet
 from sealrun.tokens.rendering import load_tokenizer, tokenizer_rules
 from sealrun.tokens.sharing import ALONE, built_together, refuse_rows, slices
-from sealrun.tokens.stream import MixedStream, TokenStream
+from sealrun.tokens.stream import MixedStream, TokenStream, stream_key
 from sealrun.tokens.usage import Usage
 
 
@@ -25,11 +25,12 @@ class Corpus:
     def __init__(self, plan: Plan, inputs: Inputs, *, screens: bool = True, team: Team = ALONE) -> None:
         """Without `screens`, text that the tokenizer cannot write is not refused."""
         self.plan, self.tokenizer = plan, load_tokenizer(plan.model)
-        for rows in inputs.all if screens else ():
-            require_writable(rows, self.tokenizer, team)
         length = plan.details.tokens_per_row
         assert length is not None
         start = self.tokenizer.convert_tokens_to_ids(plan.details.document_start or [])
+        for rows in (part for whole in inputs.all for part in whole.parts if screens):
+            if not (rows.sealed and rows.sealed.measured(stream_key(self.tokenizer, start))):
+                require_writable(rows, self.tokenizer, team)
         stream_of = partial(TokenStream, tokenizer=self.tokenizer, length=length, start=start, team=team)
         self.stages = [MixedStream([stream_of(part) for part in rows.parts]) for rows in inputs.stages]
         self.held_out = None if inputs.evaluation is None else stream_of(inputs.evaluation)
@@ -70,7 +71,7 @@ class Corpus:
 
     @property
     def notes(self) -> list[str]:
-        return [
+        return [note for mixed in self.stages for stream in mixed.streams for note in stream.notes] + [
             f"{part['stage']} has {part['tokens']:,} tokens, and the run makes {part['epochs']:.3g} epochs of them."
             for part in self.describe()
         ]

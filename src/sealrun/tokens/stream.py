@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sealrun.data.dataset import Dataset
+from sealrun.data.manifest import Manifest
 from sealrun.data.mixture import spans_of
 from sealrun.data.text import Passage, Piece, pieces
 from sealrun.errors import InputError
@@ -32,19 +33,22 @@ class TokenStream:
     def __init__(
         self, rows: Dataset[Passage], tokenizer: Any, length: int, start: Iterable[int] = (), team: Team = ALONE
     ) -> None:
-        if tokenizer.eos_token_id is None:
-            raise InputError(
-                "model: the tokenizer has no EOS token to join documents with. Set eos_token in tokenizer_config.json."
-            )
-        start = list(start)
+        start, manifest = list(start), rows.sealed
+        rules = stream_key(tokenizer, start)
         key = hash_value(["stream", rows.sha256, tokenizer_rules(tokenizer), tokenizer.eos_token_id, start])
-        jobs, write = partial(pieces, rows), partial(_write, key, tokenizer, start)
-        folder, index, mend = built_together(team, "tokens", key, jobs, partial(encode, tokenizer), write)
-        self._file = CheckedFile(folder / "tokens", key, lambda: mend() / "tokens")
-        self._type = np.dtype(index["facts"]["type"])
-        self.sha256: str = index["sha256"]
-        self.length, self.usage = length, Usage.from_json(index["facts"])
-        self.tokens: int = self._file.size // self._type.itemsize - 1
+        self.notes = manifest.notes_if_stale(rules) if manifest else []
+        self._read: Callable[[int, int], bytes]
+        if manifest and (facts := manifest.measured(rules)):
+            opening = bytes.fromhex(facts["opening"])
+            self._read, self._type = partial(_of_manifest, manifest, opening), np.dtype(facts["type"])
+            self.sha256, self.tokens = key, int(facts["tokens"]) + bool(opening) - 1
+        else:
+            jobs, write = partial(pieces, rows), partial(_write, key, tokenizer, start)
+            folder, index, mend = built_together(team, "tokens", key, jobs, partial(encode, tokenizer), write)
+            file, facts = CheckedFile(folder / "tokens", key, lambda: mend() / "tokens"), index["facts"]
+            self._read, self._type = file.read, np.dtype(facts["type"])
+            self.sha256, self.tokens = index["sha256"], file.size // self._type.itemsize - 1
+        self.length, self.usage = length, Usage.from_json(facts)
 
     def __len__(self) -> int:
         """The count of whole windows."""
@@ -58,7 +62,7 @@ class TokenStream:
     def windows(self, numbers: Iterable[int]) -> list[Sequence]:
         """A window's inputs are all but its last token, and its targets all but its first."""
         width = self._type.itemsize
-        stored = (self._file.read(n * self.length * width, ((n + 1) * self.length + 1) * width) for n in numbers)
+        stored = (self._read(n * self.length * width, ((n + 1) * self.length + 1) * width) for n in numbers)
         parts = (np.frombuffer(data, self._type).tolist() for data in stored)
         return [Sequence(ids, list(range(1, len(ids)))) for ids in parts]
 
@@ -85,6 +89,19 @@ class MixedStream:
 
     def windows(self, numbers: Iterable[int]) -> list[Sequence]:
         return [self.streams[source].windows([own])[0] for source, own in map(self.locate, numbers)]
+
+
+def stream_key(tokenizer: Any, start: list[int]) -> str:
+    """Of all that decides the tokens of a text."""
+    if tokenizer.eos_token_id is None:
+        raise InputError(
+            "model: the tokenizer has no EOS token to join documents with. Set eos_token in tokenizer_config.json."
+        )
+    return hash_value(["stream", tokenizer_rules(tokenizer), tokenizer.eos_token_id, start])
+
+
+def _of_manifest(manifest: Manifest, opening: bytes, start: int, stop: int) -> bytes:
+    return opening[start:stop] + manifest.read("tokens", max(start - len(opening), 0), stop - len(opening))
 
 
 def encode(tokenizer: Any, batch: list[Piece]) -> Encoded:

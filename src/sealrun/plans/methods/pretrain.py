@@ -18,12 +18,13 @@ from sealrun.plans.methods.base import Method
 from sealrun.plans.pins import TOKENIZER_FILES, ModelPin, Pin
 from sealrun.plans.plan import Details
 from sealrun.plans.recipe import Stage
-from sealrun.storage import Json, read_json
+from sealrun.storage import Json, hash_value, read_json
 
 
 class Pretrain(Method):
     objective = "sealrun.training.objectives.pretrain:Pretrain"
     inspector = "sealrun.operations.inspection:inspect_corpus"
+    measurer = "sealrun.tokens.measuring:Documents"
     keys = frozenset({"training.max_tokens", "decentralized", "data.plain_text", "training.router_aux_loss_coef"})
     shardable = True
 
@@ -157,7 +158,15 @@ def _start(pin: Pin) -> list[str]:
     return [] if start == [eos] else start  # every document follows an EOS anyway
 
 
+def counting_key(pin: Pin, start: list[str]) -> str:
+    """Of all that decides how many tokens a text has."""
+    return hash_value([pin.files.get("tokenizer.json") or pin.identity, start])
+
+
 def _count_tokens(rows: Dataset[Passage], pin: Pin, start: list[str]) -> int:
+    if rows.sealed and (facts := rows.sealed.summary.measured).get("counted_with") == counting_key(pin, start):
+        return max(int(facts["tokens"]) - bool(start), 0)
+
     def count(_: Path) -> Json:
         with pin.opened(TOKENIZER_FILES) as folder:
             if not (folder / "tokenizer.json").exists():

@@ -1,6 +1,5 @@
 """Speech: rows of text and audio, a pinned codec, and a fixed form of prompt."""
 
-import math
 from functools import cached_property
 
 from sealrun.data.dataset import Dataset, open_dataset
@@ -26,6 +25,7 @@ and what a prompt must hold."""
 
 class Speech(Method):
     objective = "sealrun.training.objectives.speech:Speech"
+    measurer = "sealrun.models.speech.measuring:Utterances"
     keys = frozenset({"speech"})
     usage = _USAGE
 
@@ -60,7 +60,7 @@ class Speech(Method):
         return open_dataset(source, self.recipe.data, self._shape.without_switches(), self.label)
 
     def audio_hours(self, rows: Dataset[Utterance]) -> float:
-        return math.fsum(row.clip.seconds for row in rows) / 3600
+        return rows.seconds / 3600
 
     def details(self, model: ModelPin) -> Details:
         talker = self.settings.talker.model_dump(exclude_defaults=True)

@@ -1,8 +1,12 @@
 """Speech: a backbone reads a prompt and the frames so far, and a talker predicts the codes of the next frame."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from sealrun.compute.layers import take_over
@@ -10,11 +14,12 @@ from sealrun.compute.linear import tune_linears
 from sealrun.compute.network import SAFE_TOKENS
 from sealrun.compute.passes import Passes
 from sealrun.data.dataset import Dataset
+from sealrun.data.mixture import spans_of
 from sealrun.data.order import Order
-from sealrun.data.problems import check_rows
 from sealrun.data.speech import Clip, Utterance
 from sealrun.models.fit import Fit, length_limits
 from sealrun.models.speech.codecs import Coder
+from sealrun.models.speech.measuring import manifest_key, measures
 from sealrun.models.speech.prompts import Example, Prompter
 from sealrun.models.speech.saving import fresh_talker, save_speech_model, saved_talker
 from sealrun.models.speech.voice import Voice, speech_loss
@@ -24,6 +29,7 @@ from sealrun.runs.interfaces import Choices
 from sealrun.storage import Json
 from sealrun.tokens.overlong import SPEECH, Limit
 from sealrun.tokens.rendering import load_tokenizer
+from sealrun.tokens.sharing import refuse_rows
 from sealrun.tokens.usage import Usage
 from sealrun.training.executor import Outcome, Sums, Work, each, measure
 from sealrun.training.footprint import Demand, require_room
@@ -38,11 +44,10 @@ class Speech(Objective):
         self.recipe, tokenizer = self.plan.recipe, load_tokenizer(self.plan.model)
         self.coder = Coder(planned_codec(self.plan), self.workers.device)
         self.prompter = Prompter(tokenizer, self.coder)
-        for rows in self.inputs.all if setting.earlier is None else ():
-            check_rows(rows, lambda row: self.prompter.problem(row.prompt))
         limit = Limit(self.recipe.data.overlong, *length_limits(self.plan, run_context(setting)), wording=SPEECH)
         self._read: set[int] = set()
-        """The tokens of the prompts that this worker has measured."""
+        """The added tokens that the prompts hold."""
+        self._key = manifest_key(tokenizer)
         self.dropped = [self._overlong(rows, limit) for rows in self.inputs.all]
         """For each stage, and then for the held-out rows."""
         self.orders = [
@@ -50,20 +55,20 @@ class Speech(Objective):
         ]
         if count := self.summary()["dropped_rows"]:
             setting.note("overlong", f"Rows dropped as longer than {limit.max_length:,} positions: {count:,}.")
-        usages = self.workers.gather(Usage(self._read.intersection(tokenizer.added_tokens_decoder), set()))
-        self.source = ModelSource(setting, Fit(self.plan, tokenizer, [], usages))
+        self.source = ModelSource(setting, Fit(self.plan, tokenizer, [], [Usage(self._read, set())]))
         self._load_voice()  # first, so that a wrong model is refused before hours of encoding
         self._encode_ahead()
 
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
         utterances, kept = self.inputs.stages[stage], [row for row in rows if row not in self.dropped[stage]]
-        frames = sum(each(self.workers, kept, lambda share: [utterances[row].clip.frames for row in share]))
-        return self._work(utterances, kept, frames)
+        read = cache(utterances.__getitem__)  # the passes have the same shares, and so the same rows
+        frames = sum(each(self.workers, kept, lambda share: [read(row).clip.frames for row in share]))
+        return self._work(read, kept, frames)
 
     def evaluate(self) -> dict[str, float]:
         held_out, (kept, dropped) = self.inputs.evaluation, self.setting.held_out(self.dropped[-1])
         assert held_out is not None
-        sums = measure(self.workers, self._work(held_out, kept, 1))
+        sums = measure(self.workers, self._work(held_out.__getitem__, kept, 1))
         loss = speech_loss(sums["stop"], sums["codes"], int(sums["frames"]), len(kept))
         return {"eval_loss": loss, "eval_rows": len(kept), "eval_rows_dropped": dropped}
 
@@ -92,9 +97,9 @@ class Speech(Objective):
         self.pass_tokens = self.recipe.runtime.max_tokens_per_pass or SAFE_TOKENS
         self.setting.choices = Choices(path="plain", pass_tokens=self.pass_tokens, **self.source.choices)
 
-    def _work(self, utterances: Dataset[Utterance], kept: list[int], frames: int) -> Work:
+    def _work(self, read: Callable[[int], Utterance], kept: list[int], frames: int) -> Work:
         def examples(share: Sequence[int]) -> list[Example]:
-            return [self.prompter.example(row.prompt, row.clip) for row in map(utterances.__getitem__, share)]
+            return [self.prompter.example(row.prompt, row.clip) for row in map(read, share)]
 
         def loss(held: list[Example], losses: Tensor) -> dict[str, Tensor | float]:
             stop, codes = losses
@@ -118,15 +123,30 @@ class Speech(Objective):
             yield held, losses
 
     def _overlong(self, rows: Dataset[Utterance], limit: Limit) -> set[int]:
-        def positions(row: Utterance) -> int:
-            self._read.update(tokens := self.prompter.tokens(row.prompt))
-            return len(tokens) + row.clip.frames
-
-        def too_long(share: Sequence[int]) -> list[tuple[int, int]]:
-            return [(number, length) for number in share if (length := positions(rows[number])) > limit.room]
-
-        lengths = dict(each(self.workers, range(len(rows)), too_long))
+        lengths: dict[int, int] = {}
+        for part, span in zip(rows.parts, spans_of(list(map(len, rows.parts))), strict=True):
+            lengths |= {span[row]: length for row, length in self._longer_than(limit.room, part)}
         return limit.dropped_of(rows, lengths)
+
+    def _longer_than(self, room: float, rows: Dataset[Utterance]) -> list[tuple[int, int]]:
+        """Those rows' numbers and lengths. Unless a manifest has them, the workers share out reading every row."""
+        if manifest := rows.sealed:
+            for note in manifest.notes_if_stale(self._key):
+                self.setting.note("manifest", note)
+            if facts := manifest.measured(self._key):
+                self._read.update(facts["read"])
+                lengths = manifest.lengths() if facts["longest"] > room else np.zeros(0)
+                return [(row, int(lengths[row])) for row in np.flatnonzero(lengths > room).tolist()]
+
+        def own_part() -> tuple[list[tuple[int, int]], set[int], list[tuple[str, str]]]:
+            own = self.workers.own_part(range(len(rows)))
+            found = measures(self.prompter, map(rows.__getitem__, own), screens=self.setting.earlier is None)
+            return [pair for pair in zip(own, found.lengths, strict=True) if pair[1] > room], *found[1:]
+
+        overlong, added, problems = zip(*self.workers.together(own_part), strict=True)
+        refuse_rows(chain.from_iterable(problems))
+        self._read.update(*added)
+        return list(chain.from_iterable(overlong))
 
     def _encode_ahead(self) -> None:
         """The workers share out the recordings that the plan will show, so that no update has to wait for one."""
@@ -137,13 +157,23 @@ class Speech(Objective):
         self.coder.unload()
 
     def _own_clips(self) -> Iterator[Clip]:
+        """A manifest's recordings are encoded when they are first shown, since finding them would mean reading all."""
         for number, rows in enumerate(self.inputs.all):
-            for row in self.workers.own_part(self._shown(number, len(rows))):
+            for row in self.workers.own_part(self._shown(number, rows)):
                 if row not in self.dropped[number]:
                     utterance = rows[row]
                     yield from filter(None, (utterance.prompt.reference, utterance.clip))
 
-    def _shown(self, stage: int, rows: int) -> Sequence[int]:
-        if stage == len(self.plan.stages) or (shown := self.plan.stages[stage].presentations) >= rows:
-            return range(rows)
-        return sorted(set(self.orders[stage].update(range(shown))))
+    def _shown(self, stage: int, rows: Dataset[Utterance]) -> Sequence[int]:
+        """Of the rows that are in no manifest."""
+        spans = zip(rows.parts, spans_of(list(map(len, rows.parts))), strict=True)
+        plain = [span for part, span in spans if not part.sealed]
+        if (
+            plain
+            and stage < len(self.plan.stages)
+            and (shown := self.plan.stages[stage].presentations) < sum(map(len, plain))
+        ):
+            return sorted(
+                {row for row in self.orders[stage].update(range(shown)) if any(row in span for span in plain)}
+            )
+        return array("Q", chain.from_iterable(plain))

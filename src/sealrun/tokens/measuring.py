@@ -1,0 +1,67 @@
+"""Tokenises a shard for its manifest, once. See `data.manifest_writing.Measure`."""
+
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from sealrun.data.dataset import FileRows
+from sealrun.data.hashtree import TreeWriter
+from sealrun.data.rows import Row
+from sealrun.data.text import Passage, pieces
+from sealrun.plans.methods.base import Method
+from sealrun.plans.methods.pretrain import counting_key
+from sealrun.plans.pins import ModelPin
+from sealrun.plans.templates import check_settings
+from sealrun.storage import Json
+from sealrun.tokens.cache import collected, convert, manifest_key
+from sealrun.tokens.corpus import require_writable
+from sealrun.tokens.rendering import load_renderer, load_tokenizer
+from sealrun.tokens.sharing import ALONE, slices
+from sealrun.tokens.stream import encode, stored, stream_key
+
+
+class Conversations:
+    def __init__(self, method: Method, model: ModelPin, uses_tools: bool) -> None:
+        recipe, self.prompts = method.recipe, bool(method.completion_room)
+        settings = recipe.chat_template_kwargs.model_dump(exclude_none=True)
+        check_settings(settings, [model.tokenizer])
+        self.renderer = load_renderer(
+            model, template_kwargs=settings, plain_text=recipe.data.plain_text, uses_tools=uses_tools
+        )
+        self.key = manifest_key(self.renderer, self.prompts)
+
+    def __call__(self, rows: FileRows[Row], index: TreeWriter) -> tuple[Json, Sequence[int]]:
+        facts: Json = {"key": self.key}
+        ends, lengths = array("q", [0]), array("q")
+
+        def tokens() -> Iterator[bytes]:
+            parts = map(partial(convert, rows, self.renderer, self.prompts, math.inf), slices(len(rows), ALONE))
+            for data, length in collected(parts, facts):
+                ends.append(ends[-1] + len(data))
+                lengths.append(length)
+                yield data
+
+        index.add("tokens", tokens())
+        index.add("token_ends", [np.array(ends, "<i8").data])
+        return facts, lengths
+
+
+class Documents:
+    def __init__(self, method: Method, model: ModelPin, uses_tools: bool) -> None:
+        self.tokenizer, start = load_tokenizer(model), method.details(model).document_start or []
+        self.start = self.tokenizer.convert_tokens_to_ids(start)
+        self.keys = {
+            "key": stream_key(self.tokenizer, self.start),
+            "counted_with": counting_key(model.tokenizer, start),
+        }
+
+    def __call__(self, rows: FileRows[Passage], index: TreeWriter) -> tuple[Json, Sequence[int]]:
+        require_writable(rows, self.tokenizer)
+        facts: Json = dict(self.keys)
+        parts = stored(self.tokenizer, self.start, map(partial(encode, self.tokenizer), pieces(rows)), facts)
+        opening = next(parts)  # it goes before the first shard alone
+        size = index.add("tokens", parts)
+        return facts | {"opening": opening.hex(), "tokens": size // np.dtype(facts["type"]).itemsize}, ()
