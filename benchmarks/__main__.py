@@ -8,7 +8,18 @@ import sys
 from benchmarks import gpu, speed
 from benchmarks.race import Python, SideFailed
 
-NAMES = ["speed", "sizes", "packing", "exchange", "sealing", "planning", "tokenizing", "auditing", "ticking"]
+NAMES = [
+    "speed",
+    "sizes",
+    "packing",
+    "exchange",
+    "sealing",
+    "planning",
+    "manifests",
+    "tokenizing",
+    "auditing",
+    "ticking",
+]
 
 
 def main() -> None:

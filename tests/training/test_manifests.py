@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.manifests import changed, seal, write_shards
+from support.preferences import pairs, preference_recipe
 from support.pretraining import documents, pretrain_recipe, run
 from support.processes import start_ranks
 from support.recipes import grpo_recipe, read_lines, sums, write_recipe, write_rows
@@ -18,6 +19,7 @@ from sealrun.errors import InputError
 ROWS = {
     write_recipe: sums(12),
     grpo_recipe: [{"prompt": f"say {n}", "number": n} for n in range(12)],
+    preference_recipe: pairs(12),
     pretrain_recipe: [{"text": text} for text in documents(30)],
     write_speech_recipe: coded_rows(12),
 }
@@ -64,11 +66,11 @@ def test_overlong_rows_of_a_manifest_are_refused_or_dropped_also_in_a_mixture(tm
     assert results[1]["dropped_rows"] == 1
 
 
-@pytest.mark.parametrize("write", [pretrain_recipe, write_speech_recipe])
+@pytest.mark.parametrize("write", [write_recipe, pretrain_recipe, write_speech_recipe])
 def test_with_another_tokenizer_the_rows_are_tokenised_again(tmp_path, write):
     recipe = plain(tmp_path, write, training={"max_steps": None, "num_train_epochs": 1})
     sealed, tokenizer = seal(recipe), tiny_tokenizer().from_pretrained(save_tiny_model(tmp_path / "model"))
-    tokenizer.add_tokens(["row", "not"])
+    tokenizer.add_tokens(["row", "not", "1+"])
     tokenizer.save_pretrained(tmp_path / "model")
     assert_same_training(changed(recipe, "files", model="./model"), changed(sealed, "sealed", model="./model"))
     assert "another tokenizer" in (tmp_path / "sealed/events.jsonl").read_text()

@@ -12,6 +12,7 @@ from sealrun.cli import (
     clusters,
     exporting,
     learners,
+    manifests,
     models,
     pruning,
     recipes,
@@ -37,6 +38,7 @@ app = typer.Typer(
 )
 for module in (
     starting,
+    manifests,
     recipes,
     runs,
     verifying,

@@ -15,7 +15,7 @@ _KEYS = Sft.keys | {"training.beta", "training.loss_type"}
 
 
 class _Preferring(Sft):
-    trl_executor = measurer = None
+    trl_executor = None
     conversations: ClassVar[Preferences]
 
     @classmethod

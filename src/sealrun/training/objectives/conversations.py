@@ -59,7 +59,7 @@ class Conversations:
                 self.require_readable((rows[row] for row in self.kept), self.scorer)
             usages.append(self.held_out.usage._replace(written=set()))
         self.source = ModelSource(setting, Fit(plan, self.renderer.tokenizer, self.renderer.stop_ids, usages))
-        for note in self.renderer.notes:
+        for note in [*self.renderer.notes, *(note for tokens in self.stages for note in tokens.notes)]:
             setting.note("rendering", note)
         self.dropped = sum(tokens.dropped for tokens in self.stages)
         self._note_overlong("Rows", inputs.stages, self.stages)
