@@ -93,7 +93,8 @@ def _print_examples(examples: list[Json]) -> None:
     if any(example["trained_tokens"] for example in examples):
         print(f"Trained tokens look {marked('like this')}.\n")
     for example in examples:
-        print(printable(f"── {example['place']}: {example['tokens']:,} tokens, {example['trained_tokens']:,} trained"))
+        place = ", ".join(filter(None, [example["place"], example.get("answer")]))
+        print(printable(f"── {place}: {example['tokens']:,} tokens, {example['trained_tokens']:,} trained"))
         spans = ((printable(span["text"]), span["trained"]) for span in example["spans"])
         print("".join(marked(text) if trained else text for text, trained in spans), end="\n\n")
 

@@ -43,7 +43,7 @@ class Preferences(Chat):
         elif self.takes_single and (name := first_key(record, VERDICTS)) in record:
             if (good := as_boolean(written := record.pop(name))) is None:
                 raise RowError(f"{name} is {quoted(written)}. Write true for a good answer, and false for a bad one.")
-            sides, verdicts = [self._single(record, context)], [good]
+            sides, verdicts = [self._single(record, context, good)], [good]
         else:
             raise _other_kind(record, takes_single=self.takes_single)
         messages, trained, tools = sides[0].value[:3]
@@ -62,15 +62,15 @@ class Preferences(Chat):
         first, *other = [replace(Chat.build(self, side, aside, place, context), good=good) for good, side in value]
         return replace(first, rejected=other[0]) if other else first
 
-    def _single(self, record: Json, context: Context) -> Parsed:
+    def _single(self, record: Json, context: Context, good: bool) -> Parsed:
         """The verdict on a whole conversation is on what follows its last question."""
         target = first_key(record, ("completion", "output"))
         if target in record:
             answer = _as_turns(record.pop(target))
             if not _is_whole(answer):
-                return self._side(_with_prompt(record), target, answer, context)
+                return self._side(_with_prompt(record), target, answer, context, good)
             record = _without_prompt(record) | {"messages": answer}
-        parsed = super().parse(record, context)
+        parsed = self.conversation(record, context, good=good)
         messages, trained = parsed.value[:2]
         asked = max((place for place in range(trained[-1]) if messages[place]["role"] == "user"), default=0)
         trained[:] = [place for place in trained if place > asked]
@@ -83,7 +83,7 @@ class Preferences(Chat):
         if rest.keys().isdisjoint(LEADING_COLUMNS) and all(isinstance(answer, str) for answer in answers):
             rest, answers = _find_prompt(rest, answers)
         stated = rest.get("prompt") if all(map(_is_whole, answers)) else None
-        sides = [self._side(rest, name, answer, context) for name, answer in zip(names, answers, strict=True)]
+        sides = [self._side(rest, names[side], answers[side], context, good=not side) for side in (0, 1)]
         (first, own), (second, other) = (side.value[:2] for side in sides)
         if (shared := _shared(first, second)) == len(first) == len(second):
             raise RowError(f"{names[0]} and {names[1]} are the same answer. Change one, or leave the row out.")
@@ -103,11 +103,11 @@ class Preferences(Chat):
             trained[:] = [place for place in trained if place >= start]
         return sides
 
-    def _side(self, rest: Json, name: str, answer: Any, context: Context) -> Parsed:
+    def _side(self, rest: Json, name: str, answer: Any, context: Context, good: bool) -> Parsed:
         ours = "messages" if _is_whole(answer) else "completion"
         record = (_without_prompt(rest) if _is_whole(answer) else rest) | {ours: answer}
         try:
-            return super().parse(record, context)
+            return self.conversation(record, context, good=good)
         except RowError as error:
             raise RowError(re.sub(rf"^{ours}\b", name, str(error))) from None
 

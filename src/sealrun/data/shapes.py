@@ -44,6 +44,10 @@ class Chat(Shape[Row]):
         self.name, self.needs_target = name, needs_target
 
     def parse(self, record: Json, context: Context) -> Parsed:
+        return self.conversation(record, context)
+
+    def conversation(self, record: Json, context: Context, *, good: bool = True) -> Parsed:
+        """Targets that are not `good` may call tools wrongly."""
         if suspect := not _SUSPECT.isdisjoint(record):
             _refuse_other_kinds(record)
         masked_by, mask = _mask(record) if suspect else ("", ())
@@ -64,7 +68,7 @@ class Chat(Shape[Row]):
         prompt = messages[: trained[-1]] if trained else messages
         if not prompt[-1]["content"].strip() and not any(message["content"].strip() for message in prompt):
             raise RowError("the prompt is blank. Fill it in, or leave the row out.")
-        if toolbox := Toolbox(tools) if tools else context.toolbox:
+        if (toolbox := Toolbox(tools) if tools else context.toolbox) and good:
             remarks += _check_calls(messages, trained, toolbox)
         if suspect and trained:
             _refuse_bad_example(record)

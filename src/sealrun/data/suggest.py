@@ -13,7 +13,7 @@ from sealrun.data.dataset import open_dataset
 from sealrun.data.readers import read_records
 from sealrun.data.records import RowError, quoted
 from sealrun.data.settings import DataSettings, Source
-from sealrun.data.shapes import PROMPTS, TRAINING, adds_to, is_history, to_row
+from sealrun.data.shapes import PROMPTS, TRAINING, Chat, adds_to, is_history, to_row
 from sealrun.data.sources import find_files
 from sealrun.errors import InputError
 from sealrun.storage import Json
@@ -42,17 +42,19 @@ class Suggestion:
     rows: int
     repeats: int
     uses_tools: bool
+    prompts: int
+    """How many different ones."""
 
 
-def suggest_settings(source: Source, settings: DataSettings | None = None) -> Suggestion:
+def suggest_settings(source: Source, settings: DataSettings | None = None, shape: Chat = TRAINING) -> Suggestion:
     """`settings` is what the user has said already. Raises what planning would, if no settings make the rows fit."""
     settings = settings or DataSettings()
-    columns = training_columns(source, settings)
-    rows = open_dataset(source, settings.model_copy(update={"columns": columns, "duplicates": "keep"}), TRAINING)
+    columns = settings.columns if shape.has_verdicts else training_columns(source, settings)
+    rows = open_dataset(source, settings.model_copy(update={"columns": columns, "duplicates": "keep"}), shape)
     data: Json = {"columns": columns} if columns else {}
     if rows.repeats:
         data["duplicates"] = "keep"  # two answers to one prompt may both be meant, so lose neither
-    return Suggestion(data, len(rows), rows.repeats, rows.uses_tools)
+    return Suggestion(data, len(rows), rows.repeats, rows.uses_tools, len(set(rows.prompt_keys())))
 
 
 def training_columns(source: Source, settings: DataSettings) -> dict[str, str]:

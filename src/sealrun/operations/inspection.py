@@ -27,12 +27,13 @@ from sealrun.tokens.cache import TokenizedRows, tokenized
 from sealrun.tokens.corpus import Corpus
 from sealrun.tokens.overlong import AtLeast, Limit
 from sealrun.tokens.rendering import plan_renderer
-from sealrun.tokens.sequences import Sequence
+from sealrun.tokens.sequences import Sequence, by_answer
 from sealrun.training.footprint import Demand, inspect_memory
 
 _SAMPLED_UPDATES = 20
 _BINS = 10
 _LISTED_ROWS = 20
+_VERDICTS: dict[bool | None, Json] = {None: {}, True: {"answer": "chosen"}, False: {"answer": "rejected"}}
 
 
 def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: int = 3) -> Json:
@@ -52,11 +53,12 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
     stages = [tokenized(rows, renderer, limit, enforce=False) for rows in inputs.stages]
     fit = Fit(plan, renderer.tokenizer, renderer.stop_ids, [tokens.usage for tokens in stages])
     shown = (
-        _example(renderer.tokenizer, rows[number].place, sequence)
+        _example(renderer.tokenizer, rows[number].place, sequence) | _VERDICTS[side.good]
         for rows, tokens in zip(inputs.stages, stages, strict=True)
         for span in spans_of([len(part) for part in rows.parts])
         for number in span[:examples]
-        for sequence in tokens[number]
+        for side, answer in zip(rows[number].answers, _answers(rows[number], tokens[number]), strict=False)
+        for sequence in answer
     )
     return {
         "plan_id": plan.plan_id,
@@ -94,6 +96,10 @@ def inspect_corpus(plan: Plan, examples: int) -> Json:
         "memory": inspect_memory(plan, Demand.of_windows(plan, corpus.stages[0].length)),
         "notes": [*plan.notes, *fit.notes],
     }
+
+
+def _answers(row: Row, sequences: list[Sequence]) -> list[list[Sequence]]:
+    return by_answer(sequences) if row.rejected else [sequences]
 
 
 def _example(tokenizer: Any, place: str, sequence: Sequence) -> Json:

@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from sealrun.data.preferences import shape_in
+from sealrun.data.settings import DataSettings, Source
+from sealrun.data.shapes import TRAINING
 from sealrun.data.suggest import Suggestion, suggest_settings
 from sealrun.errors import counted
 from sealrun.operations import recipe_file
 from sealrun.operations.saved_models import named_model, pin_saved, prompting
 from sealrun.plans.documents import override
+from sealrun.plans.methods.table import METHODS, spec_named
 from sealrun.settings import absolute
 from sealrun.storage import Json
 
@@ -22,6 +26,13 @@ _COMMENTS = {
     "training.learning_rate": "suits LoRA; small models take up to 2e-3",
     "evaluation.split": "this share of the rows is held out, for eval_loss",
 }
+_FOR_PREFERENCES = {"training.learning_rate": 1e-4}
+_PREFERENCE_COMMENTS = {
+    "method": "the rows say which answers are better",
+    "lora": "remove it to train all weights, at a rate near 1e-6",
+    "training.learning_rate": "suits LoRA; lower it if logp_chosen keeps falling",
+    "evaluation.split": "this share of the rows is held out, for eval_accuracy",
+}
 
 
 def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None, allow_download: bool = False) -> Json:
@@ -30,7 +41,11 @@ def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None,
     folder, settings = recipe.resolve().parent, named_model(model, allow_download)
     of_data, others = split_overrides(overrides or {})
     given = prompting([], {"data.duplicates": "error"} | of_data).data
-    found = suggest_settings(str(absolute(data.expanduser())), given)
+    source = str(absolute(data.expanduser()))
+    method = str(others.get("method") or method_for(source, given) or "sft")
+    shape = spec_named(method).conversations if method in METHODS else None
+    judged = shape if shape and shape.has_verdicts else None
+    found = suggest_settings(source, given, judged or TRAINING)
     section = given.model_dump(exclude_defaults=True) | found.data
     if given.duplicates != "error":
         section["duplicates"] = given.duplicates
@@ -40,14 +55,23 @@ def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None,
         section["plain_text"] = True
     document = {
         "schema_version": 1,
+        **({"method": method} if judged else {}),
         "model": recipe_file.model_section(settings, folder),
         "dataset": recipe_file.relative(data, folder),
         "output_dir": recipe_file.free_output(folder, recipe.stem),
         **({"data": section} if section else {}),
         **_training(found),
     }
-    text = _recipe_text(override(document, others), found)
+    if judged:
+        document = override(document, _FOR_PREFERENCES)
+    text = _recipe_text(override(document, others), found, has_verdicts=bool(judged))
     return recipe_file.summary(recipe, recipe_file.write_planned(recipe, text))
+
+
+def method_for(source: Source, settings: DataSettings) -> str | None:
+    """The one whose rows these are, if they judge answers."""
+    shape = shape_in(source, settings)
+    return shape and next(name for name in METHODS if spec_named(name).conversations is shape)
 
 
 def split_overrides(overrides: Json) -> tuple[Json, Json]:
@@ -61,7 +85,7 @@ def held_out_share(rows: int) -> float:
 
 
 def _training(found: Suggestion) -> Json:
-    can_split = found.rows - found.repeats >= FEWEST_PROMPTS_TO_SPLIT
+    can_split = found.prompts >= FEWEST_PROMPTS_TO_SPLIT
     return {
         "lora": {"r": 16, "alpha": 32},
         "training": {
@@ -73,16 +97,18 @@ def _training(found: Suggestion) -> Json:
     }
 
 
-def _recipe_text(document: Json, found: Suggestion) -> str:
+def _recipe_text(document: Json, found: Suggestion, *, has_verdicts: bool) -> str:
+    repeated = "another" if has_verdicts else "a prompt"
     comments = _COMMENTS | {
+        **(_PREFERENCE_COMMENTS if has_verdicts else {}),
         "dataset": counted(found.rows, "row"),
-        "data.duplicates": f"rows that repeat a prompt: {found.repeats:,}; drop keeps the first of each",
+        "data.duplicates": f"rows that repeat {repeated}: {found.repeats:,}; drop keeps the first of each",
     }
     last = {"evaluation": document.pop("evaluation")} if "evaluation" in document else {}
     text = recipe_file.HEADING + recipe_file.as_yaml(document | last, comments)
     if not last:
         text += f"{'# evaluation: {split: 0.1}':<32}  # there are too few rows to hold any out\n"
-    elif last["evaluation"] and "scorer" not in last["evaluation"]:
+    elif last["evaluation"] and "scorer" not in last["evaluation"] and not has_verdicts:
         scorer = "tool_call" if found.uses_tools else "exact"
         text += f"  # scorer: {scorer:<20}  # also generates, and scores the completions\n"
     if found.uses_tools and "tools" not in document.get("data", {}):

@@ -95,8 +95,13 @@ ENTRIES = (
     _maps("moe_aux_loss_coef", "training.router_aux_loss_coef"),
     # GRPO
     _maps("reward_funcs reward_weights", "rewards", "Each is file.py:function, or a name with a weight."),
-    _maps("beta rl_beta", "training.beta"),
-    _maps("loss_type", "training.loss_type", idle=("nll", "chunked_nll")),
+    # GRPO and preferences
+    _maps("beta rl_beta pref_beta dpo_beta orpo_alpha", "training.beta"),
+    _maps("loss_type pref_loss dpo_loss_type", "training.loss_type", idle=("nll", "chunked_nll")),
+    _maps("label_smoothing dpo_label_smoothing", "training.label_smoothing", idle=(0,)),
+    _maps("pref_ftx rpo_alpha cpo_alpha", "training.sft_weight", idle=(0,)),
+    _maps("desirable_weight kto_chosen_weight kto_desirable_weight", "training.desirable_weight"),
+    _maps("undesirable_weight kto_rejected_weight kto_undesirable_weight", "training.undesirable_weight"),
     # Evaluating, saving and logging
     _maps("val_set_size val_size test_split_size", "evaluation.split", "It is a share of the rows."),
     _maps("eval_dataset test_datasets dataset_test_split validation_file", "evaluation.dataset"),
@@ -156,6 +161,8 @@ ENTRIES = (
         "`sealrun train --workers N` starts the workers and sets them up",
     ),
     _unneeded("use_vllm vllm vllm_* ds3_gather_for_generation use_transformers_*", "Sealrun samples by itself"),
+    _unneeded("precompute_ref_*", "no second model is held, and the reference is computed once if all weights train"),
+    _unneeded("disable_dropout", "a preference loss never has the model's own dropout"),
     _unneeded("do_train do_eval strict", "the recipe's sections say what is done"),
     _unneeded(
         "plot_loss logging_* log_* disable_tqdm include_*tokens* skip_memory_metrics prediction_loss_only "
@@ -250,6 +257,9 @@ ENTRIES = (
     _differs("importance_sampling_level", "ratios are taken for each token", "token"),
     _differs("top_entropy_quantile", "every token of a completion counts", 1),
     _differs("entropy_* use_adaptive_entropy", "the loss has no entropy term"),
+    _differs("f_divergence_type", "the reward is the plain log-ratio to the reference", "reverse_kl"),
+    _differs("ld_alpha use_weighting dpo_use_weighting dpo_norm_loss pref_bco_weight", "the loss has no such term"),
+    _differs("loss_weights", "there is one loss_type, and training.sft_weight beside it", [1]),
     _differs("sync_ref_model ref_model*", "the reference is the model as the run began"),
 )
 
@@ -258,8 +268,11 @@ SECTIONS = (
 )
 """Their keys that hold other keys, each of which has a fate of its own."""
 
-METHODS = {"sft": "sft", "pt": "pretrain", "grpo": "grpo"}
+METHODS = {"sft": "sft", "pt": "pretrain", "grpo": "grpo", "dpo": "dpo", "kto": "kto"}
 """Ours, by their `stage` or `rl`."""
+LOSSES_AS_METHODS = ("ipo", "orpo", "simpo")
+"""Axolotl's methods that are values of DPO's loss_type here."""
+METHODS |= dict.fromkeys(LOSSES_AS_METHODS, "dpo")
 METHOD_SIGNS = {
     "grpo": "reward_funcs reward_weights reward_model_name_or_path num_generations use_vllm scale_rewards",
     "kto": "desirable_weight undesirable_weight",
@@ -313,6 +326,8 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
         "max_length": None,
         "excess_length_strategy": None,
     },
+    "dpo": {"learning_rate": 1e-6, "beta": 0.1},
+    "kto": {"learning_rate": 1e-6, "beta": 0.1},
     "pretrain": {"excess_length_strategy": None},
 }
 """Those of TRL's trainers, which Axolotl uses too. None takes one of the tool's away."""

@@ -21,6 +21,7 @@ from sealrun.errors import InputError
 from sealrun.models.loading import choose_device, in_four_bits, outline
 from sealrun.models.quantization.choice import BYTES_PER_NUMBER, chosen_weights
 from sealrun.plans.memory import describe, remedies
+from sealrun.plans.methods.table import spec_of
 from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import Recipe
 from sealrun.plans.shares import exemption
@@ -169,7 +170,7 @@ class Estimate:
         models = max(recipe.decentralized.num_models // workers, 1) if recipe.decentralized else 1
         quantized = sizes.quantizable if recipe.lora and (recipe.model.quantization or self._in_four_bits) else 0
         frozen = (sizes.frozen - quantized) * (number if recipe.lora else 4) / slices + quantized * BYTES_PER_NUMBER
-        reference = number * (sizes.frozen + sizes.trained) if training.beta and not recipe.lora else 0
+        reference = number * (sizes.frozen + sizes.trained) if spec_of(recipe).holds_second_model else 0
         trained = 4 * sizes.trained / slices
         moments = 2 * trained - (6 * sizes.in_bytes / slices if training.optim == "adamw_8bit" else 0)
         initial = trained if self.device.type == "cpu" else 0  # the host keeps it, to report how far they moved

@@ -15,7 +15,7 @@ from sealrun.errors import InputError
 from sealrun.operations import recipe_file
 from sealrun.operations.porting.ledger import Ledger
 from sealrun.operations.porting.sources import Rows, evaluates, read_sources
-from sealrun.operations.starter import FEWEST_PROMPTS_TO_SPLIT, held_out_share
+from sealrun.operations.starter import FEWEST_PROMPTS_TO_SPLIT, held_out_share, method_for
 from sealrun.plans.foreign_keys import PACKING, TRL
 from sealrun.plans.methods.table import METHODS
 from sealrun.storage import Json
@@ -40,8 +40,10 @@ class Datasets:
     @property
     def method(self) -> str | None:
         """Their name for the method that the rows call for."""
-        if "chosen" in self.first and "rejected" in self.first and not self.settings.columns:
-            return "dpo"
+        columns = self.settings.columns or {k: v for k, v in self.training[0].columns.items() if k != "text"}
+        with suppress(InputError):
+            if method := method_for(self.training[0].source, self.settings.model_copy(update={"columns": columns})):
+                return method
         text = column_name(self.training[0].columns.get("text", "text"))
         is_text = text in self.first and not self.first.keys() & {*LEADING_COLUMNS, *self.settings.columns}
         by_file = self.ledger.tool == TRL and is_text and not self.settings.columns
@@ -107,6 +109,8 @@ class Datasets:
         columns = rows.columns
         if not shape:  # LLaMA-Factory's name for a document's text is that of an instruction
             columns = {"text": columns.get("text") or columns.get("instruction") or "text"}
+        if shape:  # LLaMA-Factory names a dataset's columns for every stage at once
+            columns = {ours: theirs for ours, theirs in columns.items() if ours in shape.columns}
         columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs and (ours != "text" or not shape)}
         rows.columns, given = columns, self.settings.columns
         # Of several datasets, --column is for those that have its columns.

@@ -12,6 +12,7 @@ from sealrun.operations.porting.ledger import IDLE, Ledger, as_names, plain
 from sealrun.plans import foreign_keys
 from sealrun.plans.faults import dotted_keys, show_value
 from sealrun.plans.foreign_keys import LLAMA_FACTORY, TRL, Entry, entry_for, is_idle
+from sealrun.plans.methods.table import spec_named
 from sealrun.plans.recipe import Recipe
 from sealrun.storage import Json
 
@@ -64,6 +65,8 @@ def choose_method(ledger: Ledger, by_rows: str | None, wanted: Any) -> str:
             "If that is a wrong reading of the file, name the method, as in --set method=sft."
         )
     ledger.set("method", ours, [key], "" if key or wanted else "going by its keys and rows")
+    if theirs in foreign_keys.LOSSES_AS_METHODS and ours == foreign_keys.METHODS[theirs]:
+        ledger.set("training.loss_type", theirs, [key])
     return str(ours)
 
 
@@ -73,6 +76,8 @@ def add_defaults(ledger: Ledger, method: str) -> None:
         ledger.skip(_FOR_GENERATING.split(), "LLaMA-Factory reads it only to generate")
     spoken = {entry.ours for key in ledger.unsettled() if (entry := _entry(key))}
     defaults = foreign_keys.DEFAULTS[ledger.tool] | foreign_keys.METHOD_DEFAULTS.get(method, {})
+    if ledger.tool == LLAMA_FACTORY:  # it has one rate for every stage
+        defaults["learning_rate"] = foreign_keys.DEFAULTS[LLAMA_FACTORY]["learning_rate"]
     if ledger.tool == TRL and "max_length" in ledger.left_out:  # null turns its limit off
         spoken.add("training.max_length")
     lifted = {entry.ours for key, value in defaults.items() if value is None and (entry := _entry(key))}
@@ -86,6 +91,7 @@ def translate(ledger: Ledger, changes: Json) -> None:
     _rewards(ledger)
     _trackers(ledger)
     _output(ledger)
+    _losses(ledger)
     adapter = _adapter(ledger)
     given = [(key, _entry(key)) for key in ledger.unsettled()]
     defaults = [(key, _entry(key)) for key in ledger.defaults if key not in ledger.left_out]
@@ -153,6 +159,23 @@ def _rewards(ledger: Ledger) -> None:
         ledger.set("rewards", rewards, [key, of_weights])
 
 
+def _losses(ledger: Ledger) -> None:
+    """TRL sums a list of losses. One of them, with or without "sft", is what a recipe can say."""
+    key, of_weights = ledger.find("loss_type dpo_loss_type"), ledger.find("loss_weights dpo_loss_weights")
+    if not isinstance(ledger.given.get(key), list):
+        return
+    names = ledger.names(key)
+    weights = dict(zip(names, [*map(plain, ledger.names(of_weights)), *[1] * len(names)], strict=False))
+    sft_weight = weights.pop("sft", None)
+    if list(weights.values()) != [1]:
+        why = "a recipe has one loss_type, at weight 1, and training.sft_weight beside it. It takes the default"
+        ledger.leave([key, of_weights], "differs", why)
+        return
+    ledger.set("training.loss_type", next(iter(weights)), [key, of_weights])
+    if sft_weight:
+        ledger.set("training.sft_weight", sft_weight, [key, of_weights])
+
+
 def _trackers(ledger: Ledger) -> None:
     keys = [key for key in _TRACKERS if ledger.given.get(key) and ledger.given.get("wandb_mode") != "disabled"]
     names = {*ledger.names("report_to"), *map(_TRACKERS.__getitem__, keys)} - {"none"}
@@ -184,6 +207,11 @@ def _join(ledger: Ledger) -> None:
             if ledger.left_out.get(key) == ("unneeded", foreign_keys.NO_PACKS)
         ]
         ledger.leave(packed, "differs", "a batch here counts rows, not packs, so max_steps shows fewer rows. Raise it")
+    if (shape := spec_named(value("method")).conversations) and shape.has_verdicts:
+        if ledger.given.get("disable_dropout") is not False:
+            ledger.withdraw("lora.dropout", f"{ledger.tool} turns all dropout off for this method")
+        if value("training.loss_type") == "simpo" and ledger.tool != LLAMA_FACTORY and "cpo_alpha" not in ledger.given:
+            ledger.set("training.sft_weight", 1.0, note="TRL's cpo_alpha is 1 unless it is set")
     if value("training.global_batch_size"):
         for ours in ("per_device_train_batch_size", "gradient_accumulation_steps"):
             ledger.withdraw(f"training.{ours}", "training.global_batch_size gives the whole batch")

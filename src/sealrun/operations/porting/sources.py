@@ -26,13 +26,15 @@ _AXOLOTL_COLUMNS = {
     "field_tools": "tools",
     "field": "text",
     "text_column": "text",
-    **{f"type.field_{name}": name for name in ("instruction", "input", "output", "system")},
+    **{f"type.field_{name}": name for name in ("instruction", "input", "output", "system", "prompt", "completion")},
+    **{f"{at}field_{name}": name for at in ("", "type.") for name in ("chosen", "rejected", "label")},
 }
 _FACTORY_COLUMNS = {
     "prompt": "instruction",
     "query": "input",
     "response": "output",
-    **{name: name for name in ("history", "messages", "system", "tools")},
+    "kto_tag": "label",
+    **{name: name for name in ("history", "messages", "system", "tools", "chosen", "rejected")},
 }
 _TURN_WORDS = {"role", "from", "content", "value", *ROLES, *SWITCHES}
 _AXOLOTL_TURNS = "message_property_mappings message_field_role message_field_content message_field_training roles"
@@ -122,7 +124,7 @@ def _axolotl(ledger: Ledger, key: str) -> list[Rows]:
         rows.is_text = key == "pretraining_dataset" or kind in ("completion", "pretrain")
         for theirs, ours in _AXOLOTL_COLUMNS.items():
             _column(ledger, rows, ours, at + theirs)
-        if rows.is_text or kind.startswith(("chat_template", "sharegpt")):
+        if rows.is_text or kind.startswith(("chat_template", "sharegpt", "user_defined")):
             ledger.skip([f"{at}type"], "a row's shape is recognised from its columns")
         elif kind:
             ledger.leave(

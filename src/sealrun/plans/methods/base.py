@@ -49,6 +49,11 @@ class Method(ABC):
         """The `training` keys whose defaults are not the schema's. `training` is as it was written, and unchecked."""
         return {}
 
+    @classmethod
+    def takes_plain_conversations(cls) -> bool:
+        """As opposed to other rows, or to conversations whose answers are judged."""
+        return bool(cls.conversations and not cls.conversations.has_verdicts)
+
     def for_source(self, source: MixedSource, label: str) -> Self:
         """The spec that opens one source of a mixture."""
         spec = copy(self)
