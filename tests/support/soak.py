@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from support import mishaps
+from support.preferences import pairs, preference_recipe
 from support.processes import Command
 from support.recipes import grpo_recipe, sums, write_recipe, write_rows
 from support.s3 import S3
@@ -46,6 +47,16 @@ def grpo(folder, name, steps, **keys):
     return grpo_recipe(folder, name, training=training, lora=_DROPOUT, checkpoint=_EVERY_STEP, **keys)
 
 
+def dpo(folder, name, steps, **keys):
+    """All weights are trained, so the reference's numbers must outlive each mishap."""
+    keys |= {"lora": None, "evaluation": {"split": 0.2, "every_steps": 5}, "checkpoint": _EVERY_STEP}
+    return preference_recipe(folder, name, rows=pairs(40), training={"max_steps": steps}, **keys)
+
+
+def kto(folder, name, steps):
+    return preference_recipe(folder, name, "kto", training={"max_steps": steps}, lora=_DROPOUT, checkpoint=_EVERY_STEP)
+
+
 def ladder(folder, name, steps):
     stages = [
         {"name": f"s{n}", "dataset": str(write_rows(folder / f"{n}.jsonl", sums(7, 10 * n))), "max_steps": steps // 4}
@@ -72,13 +83,15 @@ def decentralized(folder, name, steps):
 KINDS = {
     "sft on workers": (shared(sft), _SHARES, 3),
     "grpo on workers": (shared(grpo), _SHARES, 2),
+    "dpo on workers": (shared(dpo), _SHARES, 2),
+    "kto": (kto, 1, 1),
     "s3": (copied, 1, 1),
     "sft": (sft, 1, 4),
     "grpo": (grpo, 1, 3),
     "ladder": (ladder, 1, 3),
     "decentralized": (decentralized, 1, 4),
 }
-"""The recipe, the most workers, and how many of 20 kills."""
+"""The recipe, the most workers, and its part of the kills."""
 
 
 def finish(victim):
@@ -144,7 +157,7 @@ def main():
 
     def one(kind):
         with tempfile.TemporaryDirectory() as folder:
-            kills = math.ceil(arguments.kills * KINDS[kind][2] / 20)
+            kills = math.ceil(arguments.kills * KINDS[kind][2] / sum(part for *_, part in KINDS.values()))
             try:
                 counts = soak(Path(folder), kind, kills, arguments.seed, slow_mishaps=True)
             except Exception as error:

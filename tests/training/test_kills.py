@@ -12,13 +12,13 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_weights_and_logs(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ladder", "decentralized", "s3"])
+@pytest.mark.parametrize("kind", ["ladder", "decentralized", "s3", "kto"])
 def test_every_other_kind_of_run_survives_kills_too(tmp_path, kind):
     assert soak(tmp_path, kind, kills=4, steps=12)["kills"] == 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sft on workers", "grpo on workers"])
+@pytest.mark.parametrize("kind", ["sft on workers", "grpo on workers", "dpo on workers"])
 def test_a_run_that_comes_back_from_each_kill_on_a_random_count_of_workers_ends_the_same(tmp_path, kind):
     counts = soak(tmp_path, kind, kills=4, steps=12)
     assert counts["kills"] == 4 and counts["changes of the worker count"]

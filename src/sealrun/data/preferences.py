@@ -107,9 +107,13 @@ class Preferences(Chat):
         ours = "messages" if _is_whole(answer) else "completion"
         record = (_without_prompt(rest) if _is_whole(answer) else rest) | {ours: answer}
         try:
-            return self.conversation(record, context, good=good)
+            parsed = self.conversation(record, context, good=good)
         except RowError as error:
             raise RowError(re.sub(rf"^{ours}\b", name, str(error))) from None
+        if "history" in rest and ours == "completion":  # SFT trains the answers in it too
+            start = self.conversation(rest | {ours: "?"}, context).value[1][-1]
+            parsed.value[1] = [place for place in parsed.value[1] if place >= start]
+        return parsed
 
 
 PAIRED = Preferences("pairs", takes_single=False)

@@ -1,6 +1,8 @@
 """The log-probabilities of answers under the model that a run began with, and with no second model in memory."""
 
+import json
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
@@ -79,18 +81,11 @@ class KeptReference(Reference):
             {"step": step, "part": part, "block": number, "rows": rows, "logprobs": self.logprobs(part, rows)}
             for part, number, rows in sorted((block["part"], block["block"], block["rows"]) for block in blocks)
         ]
-        return {LOG: lines} if lines else {}
+        return {LOG: [line | {"check": _checksum(line)} for line in lines]} if lines else {}
 
     def _read(self) -> list[Json]:
-        """A damaged line is passed over, and so computed again."""
-        return [line for line in read_lines(self.plan.folder / LOG) if self._is_whole(line)]
-
-    def _is_whole(self, line: Json) -> bool:
-        match line:
-            case {"step": int(), "part": int(part), "block": int(), "rows": list(rows), "logprobs": list(numbers)}:
-                size = len(self._known[part]) if 0 <= part < len(self._known) else 0
-                return len(rows) == len(numbers) > 0 and all(type(row) is int and 0 <= row < size for row in rows)
-        return False
+        """The repair of a damaged log keeps what can be parsed. A line that has changed is computed again."""
+        return [line for line in read_lines(self.plan.folder / LOG) if line.pop("check", None) == _checksum(line)]
 
     def _missing(self, orders: list[Order]) -> Iterator[Json]:
         logged = {(block["part"], block["block"]) for blocks in self._logged.values() for block in blocks}
@@ -121,3 +116,7 @@ class KeptReference(Reference):
             self._tables[block["part"]][row, : len(numbers)] = numbers
         self._known[block["part"]][block["rows"]] = True
         return block
+
+
+def _checksum(line: Json) -> int:
+    return zlib.crc32(json.dumps(line).encode())
