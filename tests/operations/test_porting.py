@@ -9,6 +9,7 @@ import pytest
 from ruamel.yaml import YAML
 from support.families import says
 from support.in_process import command
+from support.preferences import labelled, pairs
 from support.recipes import sums, write_rows
 from support.tiny import save_tiny_model, shared_tiny_model
 
@@ -359,3 +360,54 @@ def test_a_whole_configuration_given_as_a_recipe_gets_one_line_with_a_command_th
     (line,) = command(verb, name, status=2).stderr.splitlines()
     assert f"a configuration for {tool}" in line
     assert command(*shlex.split(line.partition("run: sealrun ")[2]), "--json").json["plan_id"]
+
+
+PAIRS = {"datasets": [{"path": "pairs.jsonl", "type": "chat_template.default"}]}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "method", "training"),
+    [
+        (TRL | {"dataset_name": "pairs.jsonl", "use_peft": True}, "dpo", {"learning_rate": 1e-6, "beta": 0.1}),
+        (
+            TRL | {"dataset_name": "pairs.jsonl", "loss_type": ["ipo", "sft"], "loss_weights": [1.0, 0.5], "beta": 0.3},
+            "dpo",
+            {"loss_type": "ipo", "sft_weight": 0.5, "beta": 0.3},
+        ),
+        (
+            TRL | {"dataset_name": "pairs.jsonl", "loss_type": "simpo", "simpo_gamma": 1.0, "cpo_alpha": 0},
+            "dpo",
+            {"loss_type": "simpo", "simpo_gamma": 1, "sft_weight": 0, "beta": 0.1},
+        ),
+        (TRL | {"dataset_name": "labelled.jsonl", "beta": 0.2}, "kto", {"beta": 0.2}),
+        (
+            AXOLOTL | PAIRS | {"rl": "orpo", "orpo_alpha": 0.2},
+            "dpo",
+            {"loss_type": "orpo", "beta": 0.2, "sft_weight": 1},
+        ),
+        (AXOLOTL | PAIRS | {"rl": "kto", "kto_undesirable_weight": 2}, "kto", {"undesirable_weight": 2}),
+        (
+            FACTORY | {"stage": "dpo", "dataset": "ranked", "pref_loss": "sigmoid", "pref_beta": 0.5, "pref_ftx": 0.1},
+            "dpo",
+            {"beta": 0.5, "sft_weight": 0.1, "learning_rate": 5e-5},
+        ),
+        (FACTORY | {"stage": "kto", "dataset": "tagged", "kto_chosen_weight": 1.5}, "kto", {"desirable_weight": 1.5}),
+    ],
+)
+def test_a_configuration_for_preferences_is_ported_and_plans(theirs, method, training):
+    write_rows(Path("pairs.jsonl"), pairs(20))
+    write_rows(Path("labelled.jsonl"), labelled(20))
+    write_rows(Path("data/own.jsonl"), [{"q": f"{n}?", "a": "yes", "b": "no", "ok": n % 2} for n in range(20)])
+    ranked = {"file_name": "own.jsonl", "ranking": True, "columns": {"prompt": "q", "chosen": "a", "rejected": "b"}}
+    tagged = {"file_name": "own.jsonl", "columns": {"prompt": "q", "response": "a", "kto_tag": "ok"}}
+    Path("data/dataset_info.json").write_text(json.dumps({"ranked": ranked, "tagged": tagged}))
+    result = ported(theirs)
+    recipe = result["read"]
+    assert (recipe.method, recipe.training.model_dump(include=set(training))) == (method, training)
+    assert result["plan_id"] and not differing(result) and not (recipe.lora and recipe.lora.dropout)
+
+
+@pytest.mark.parametrize("theirs", [{"loss_type": "hinge"}, {"loss_type": ["sigmoid", "ipo"]}, {"ld_alpha": 0.5}])
+def test_a_preference_loss_that_a_recipe_cannot_say_stands_out(theirs):
+    write_rows(Path("pairs.jsonl"), pairs(20))
+    assert differing(ported(TRL | {"dataset_name": "pairs.jsonl"} | theirs)) == set(theirs)

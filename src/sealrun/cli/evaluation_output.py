@@ -9,6 +9,7 @@ from sealrun.storage import Json
 
 _WORST_SHOWN = 3
 _WIDTH = 100
+_RULES = {"reward": "by reward, against {reference}", "likelihood": "by likelihood for each token"}
 
 
 def describe_evaluation(result: Json, rows: list[Json]) -> Iterator[str]:
@@ -28,6 +29,10 @@ def describe_evaluation(result: Json, rows: list[Json]) -> Iterator[str]:
                     f"better on {counted(gap['wins'], 'row')}, worse on {gap['losses']:,}, p = {gap['p_value']:.2g}"
                 )
                 yield f"  {label:{width}}  {_figure(gap['mean'], gap['interval'], '+')}  {counts}"
+        if result.get("ranked_by") != result["against"].get("ranked_by"):
+            yield "         Each score is by that model's own rule."
+            for rule, gap in result["differences"].items():
+                yield from [f"         {_figure(gap['mean'], gap['interval'], '+')}  both by {rule}"] if gap else []
         if loss := result["loss_difference"]:
             yield f"  {'loss':{width}}  {_figure(loss['mean'], loss['interval'], '+')}"
     yield from _worst(rows, result["scorer"])
@@ -35,7 +40,10 @@ def describe_evaluation(result: Json, rows: list[Json]) -> Iterator[str]:
 
 
 def _figures(measured: Json, scorer: str | None) -> Iterator[str]:
-    if measured["score"] is not None:
+    for rule, share in measured.get("rankings", {}).items():
+        label, how = "score" if rule == measured["ranked_by"] else "", _RULES[rule].format(**measured)
+        yield f"  {label:5}  {_figure(share['score'], share['interval'])}  ranked rightly {how}"
+    if measured["score"] is not None and "rankings" not in measured:
         yield f"  score  {_figure(measured['score'], measured['interval'])}  by {scorer}"
     if best := measured.get("ceiling"):
         yield f"         {_figure(best['score'], best['interval'])}  at best: real speech through the codec"
@@ -53,9 +61,9 @@ def _text_figures(measured: Json) -> Iterator[str]:
 
 
 def _worst(rows: list[Json], scorer: str | None) -> Iterator[str]:
-    key = "score" if scorer else "bits_per_byte" if rows and "bits_per_byte" in rows[0] else "loss"
-    rows = [row for row in rows if row[key] is not None]
-    more_is_better = bool(scorer) and scorer != "wer"
+    key = "score" if scorer else next((key for key in ("bits_per_byte", "margin") if rows and key in rows[0]), "loss")
+    rows = [row for row in rows if row[key] is not None and not (key == "margin" and row["score"])]
+    more_is_better = key == "margin" or (bool(scorer) and scorer != "wer")
     if scorer and (not more_is_better or all(row[key] in (0, 1) for row in rows)):
         rows = [row for row in rows if row[key] != float(more_is_better)]  # one that is right is not among the worst
     rows.sort(key=lambda row: (row[key] if more_is_better else -row[key], -(row["loss"] or 0)))
@@ -63,7 +71,7 @@ def _worst(rows: list[Json], scorer: str | None) -> Iterator[str]:
         yield from ("", "The worst rows")
     for row in rows[:_WORST_SHOWN]:
         yield f"  {row['place']}: {key.replace('_', ' ')} {row[key]:.4g}"
-        for name in ("prompt", "text", "reference", "completion", "heard"):
+        for name in ("prompt", "text", "reference", "completion", "heard", "chosen", "rejected"):
             if (value := row.get(name)) is not None:
                 value = value[-1]["content"] if name == "prompt" and isinstance(value, list) else value
                 yield f"    {name:10}  {_short(value)}"

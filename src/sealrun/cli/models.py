@@ -33,6 +33,9 @@ def evaluate(
         str | None, typer.Option(metavar="NAME", help="exact, tool_call, number, wer or file.py:function.")
     ] = None,
     against: Annotated[str | None, typer.Option(metavar="OTHER", help="Pair each row with another model.")] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="On preference rows: rank by the reward against this model.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="Per-row results, as .jsonl or .csv. Default: under evaluations/.")
     ] = None,
@@ -50,12 +53,13 @@ def evaluate(
     from sealrun.operations import evaluation
 
     changes = data_overrides(tools, system, column, overrides)
-    arguments = [scorer, against, changes, max_rows, max_new_tokens, *filter(None, [max_length])]
+    arguments = [scorer, against, changes, max_rows, max_new_tokens, *filter(None, [max_length, reference])]
     result = evaluation.evaluate(
         model,
         data,
         scorer=scorer,
         against=against,
+        reference=reference,
         overrides=changes,
         max_rows=max_rows,
         max_new_tokens=max_new_tokens,

@@ -12,6 +12,7 @@ from pydantic import Field
 from sealrun.data.dataset import Dataset, open_dataset, require_mapped
 from sealrun.data.order import subset
 from sealrun.data.originals import own_columns
+from sealrun.data.preferences import shape_in
 from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings, Source
@@ -22,6 +23,7 @@ from sealrun.evaluation.results import RowResult, as_asked
 from sealrun.evaluation.summary import compare, summarize
 from sealrun.operations.generation import step_notes
 from sealrun.operations.given import are_rows, given, plain, plain_overrides
+from sealrun.operations.ranking import evaluate_ranking
 from sealrun.operations.saved_models import (
     ARGUMENTS,
     Evaluation,
@@ -61,6 +63,7 @@ def evaluate(
     *,
     scorer: str | Callable[..., Any] | None = None,
     against: str | Path | None = None,
+    reference: str | Path | None = None,
     overrides: Overrides | None = None,
     max_rows: int | None = None,
     max_new_tokens: int = 256,
@@ -74,6 +77,8 @@ def evaluate(
     `data` is a file, a glob or the rows themselves. Rows get the tools and system prompt that the model was trained
     with, and plain text is read `max_length` tokens at a time. `overrides` sets a recipe's `data` and
     `chat_template_kwargs` keys. The per-row results are returned, and written to `out`.
+    On preference pairs, the score is the share that is ranked rightly: by the reward against `reference`, which a
+    model that DPO or KTO trained has by itself, and otherwise by likelihood.
     """
     out = None if out is None else Path(out).expanduser()
     if out is not None:
@@ -89,7 +94,8 @@ def evaluate(
         request = validate(Evaluation, plain(arguments), ARGUMENTS)
         names = [named_model(name, allow_download) for name in (model, against) if name is not None]
         pins = [pin_saved(name) for name in names]
-        report = _evaluate(names, pins, request, scorer, plain_overrides(overrides), window, progress)
+        baseline = None if reference is None else named_model(reference, allow_download)
+        report = _evaluate(names, pins, baseline, request, scorer, plain_overrides(overrides), window, progress)
         notes = [*(note for pair in zip(names, pins, strict=True) for note in step_notes(*pair)), *report["notes"]]
         report |= {"data": held.worded(report["data"]), "notes": list(map(held.worded, notes))}
         for line in report["results"]:
@@ -102,6 +108,7 @@ def evaluate(
 def _evaluate(
     names: list[ModelSettings],
     pins: list[ModelPin],
+    reference: ModelSettings | None,
     request: Evaluation,
     scorer: str | Callable[..., Any] | None,
     overrides: Overrides,
@@ -117,8 +124,12 @@ def _evaluate(
             raise InputError(f"{request.data} is plain text, which has no prompts to score. Leave out the scorer.")
         if not is_text:
             settings = with_trained_columns(prompting(pins, overrides, request.data).data, request.data, pins)
-        if is_text or (not scorer and has_text_rows(request.data, settings)):
-            return evaluate_text([str(name.name) for name in names], pins, request, settings, window, progress)
+        if not (is_text or scorer or window) and (reference or shape_in(request.data, settings)):
+            return evaluate_ranking(names, pins, reference, request, settings, overrides, progress)
+    if reference:
+        raise InputError("--reference serves to rank preference rows, with no --scorer or --max-length. Leave it out.")
+    if not is_speech and (is_text or (not scorer and has_text_rows(request.data, settings))):
+        return evaluate_text([str(name.name) for name in names], pins, request, settings, window, progress)
     if window:
         raise InputError("--max-length cuts plain text into windows, and these rows are read whole. Leave it out.")
     if is_speech:

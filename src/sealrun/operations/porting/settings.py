@@ -57,7 +57,11 @@ def choose_method(ledger: Ledger, by_rows: str | None, wanted: Any) -> str:
     key = ledger.find("stage rl")
     signs = (name for name, keys in foreign_keys.METHOD_SIGNS.items() if ledger.given.get(ledger.find(keys)))
     by_beta = "dpo" if ledger.tool == TRL and ledger.find("beta") else None
-    guess = None if ledger.tool == LLAMA_FACTORY else next(signs, None) or by_beta or by_rows
+    guess = (
+        None
+        if ledger.tool == LLAMA_FACTORY
+        else next(signs, None) or (by_rows if by_rows == "kto" else by_beta or by_rows)
+    )
     theirs = ledger.get(key, str) or guess or "sft"
     if not (ours := wanted or foreign_keys.METHODS.get(theirs)):
         raise InputError(
