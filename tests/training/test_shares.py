@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from support.buckets import OVERLAPPED, overflow_at_first
+from support.preferences import labelled, pairs, preference_recipe
 from support.pretraining import pretrain_recipe, run
 from support.processes import on_ranks, start_ranks
 from support.recipes import grpo_recipe, read_lines, sums, training_lines, write_recipe, write_rows
@@ -56,6 +57,17 @@ def grpo_in_fp16(folder, name):
     return grpo(folder, name, {"fp16": True, "use_cpu": True}, lora={"r": 4})
 
 
+def dpo(folder, name, method="dpo", rows=pairs, lora=None):
+    """The reference's numbers are computed by four workers, and read back by the others."""
+    write_rows(folder / "dev.jsonl", rows(5, start=30))
+    keys = {"rows": rows(11), "lora": lora, "evaluation": HELD_OUT, "training": EPOCHS | {"global_batch_size": 5}}
+    return preference_recipe(folder, name, method, **EVERY_STEP, **keys)
+
+
+def kto(folder, name):
+    return dpo(folder, name, "kto", labelled, DROPOUT)
+
+
 def pretraining(folder, name, family="llama", config=None, training=None, **keys):
     steps = {"max_steps": None, "num_train_epochs": 1, "global_batch_size": 6} | (training or {})
     rows = [{"text": f"{n} and {n} make {2 * n}."} for n in range(10)]
@@ -103,7 +115,8 @@ def slow(*writers):
 
 
 @pytest.mark.parametrize(
-    "write", [sft, grpo_on_kept_prompts, *slow(grpo, pretraining, speech, sft_in_few_bits, grpo_in_fp16, experts)]
+    "write",
+    [sft, grpo_on_kept_prompts, *slow(grpo, dpo, kto, pretraining, speech, sft_in_few_bits, grpo_in_fp16, experts)],
 )
 def test_a_run_killed_on_four_workers_and_finished_on_one_then_three_has_the_same_bits(tmp_path, monkeypatch, write):
     overflow_at_first(monkeypatch)

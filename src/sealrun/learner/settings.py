@@ -299,8 +299,8 @@ def take_snapshot(settings: Settings) -> Snapshot:
     # Each candidate gets a folder in the home, so the recipe need not name one.
     document = read_document(path) | {"output_dir": settings.home}
     recipe = validate(Recipe, document, path)
-    if not spec_of(recipe).conversations or recipe.stages or recipe.model.name is None:
-        methods = methods_where(lambda spec: spec.conversations)
+    if not spec_of(recipe).takes_plain_conversations() or recipe.stages or recipe.model.name is None:
+        methods = methods_where(lambda spec: spec.takes_plain_conversations())
         raise InputError(f"{path}: a learner needs method {methods}, a model.name, and one dataset. Change it.")
     if recipe.mixed_sources:
         raise InputError(f"{path}: a learner keeps its rows in one pool, and takes no mixture. List only the files.")

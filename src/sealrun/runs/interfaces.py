@@ -35,6 +35,8 @@ class Update:
     """Unlike the rest, this worker's own."""
     metrics: Json = field(default_factory=dict)
     """What its objective measured beside the loss, whether or not the update is logged."""
+    seals: bool = False
+    """Whether its logs took so long to make that it is sealed out of turn."""
 
 
 class Choices(Section):

@@ -52,7 +52,7 @@ class Keeper:
         self.seconds = 0.0
         self.same_bits = job.deterministic
         self.execution: Json = {}
-        self.admitted = self.begun = False
+        self.admitted = self.begun = self._wants_seal = False
         self._present: dict[int, CheckpointSeal] = {}
         self._evaluation: dict[str, float] = {}
         self.standing = Standing()
@@ -185,6 +185,7 @@ class Keeper:
     def log(self, step: int, update: Update, seconds: float) -> None:
         self.hold.require()
         self._logs.append(update.logs)
+        self._wants_seal = update.seals
         self._evaluation = (self._evaluation if step == self.step else {}) | update.evaluation
         self.standing = standing_after(self.standing, update.evaluation, self.job.best)
         self.step = self.events.step = step
@@ -199,7 +200,7 @@ class Keeper:
     def seal_is_due(self) -> bool:
         if not self.sealer.busy:
             self.sealer.wait()
-        if self.step in (self.job.total, *self.job.boundaries) or self.pace.seal_is_due(self.step):
+        if self._wants_seal or self.step in (self.job.total, *self.job.boundaries) or self.pace.seal_is_due(self.step):
             return True
         return bool(self.job.checkpoint.keep or self.job.finish_with_best) and self._improved()
 

@@ -39,6 +39,8 @@ class Outcome:
     """As the rows hold them, before any sharing."""
     metrics: Json = field(default_factory=dict)
     logs: dict[str, list[Json]] = field(default_factory=dict)
+    seals: bool = False
+    """As `Update.seals`."""
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Training:
         if evaluation:
             lines.append(where | evaluation)
         logs = {"metrics.jsonl": lines, **outcome.logs, **(self.objective.evaluation_logs if evaluation else {})}
-        return Update(logs, loss, outcome.tokens, evaluation, timing, outcome.metrics)
+        return Update(logs, loss, outcome.tokens, evaluation, timing, outcome.metrics, outcome.seals)
 
     def save(self, folder: Path) -> None:
         self.rule.require_finite(self.step)

@@ -90,7 +90,7 @@ class Preferring(Objective):
         for name, module in self.network.eval().named_modules():
             if name.endswith(".lora_dropout"):
                 module.train()
-        logged = replace(work, outcome=lambda sums: replace(work.outcome(sums), logs=logs))
+        logged = replace(work, outcome=lambda sums: replace(work.outcome(sums), logs=logs, seals=bool(logs)))
         return self.model.balanced(logged, sum(len(answer) for row in work.items for answer in row.answers))
 
     def evaluate(self) -> dict[str, float]:
