@@ -101,6 +101,16 @@ def test_fresh_weights_are_read_in_the_windows_that_they_were_trained_on(tmp_pat
     assert sealrun.evaluate("run", "docs.jsonl", max_length=99)["max_length"] == 99
 
 
+def test_an_export_and_a_later_run_keep_the_window_of_fresh_weights(tmp_path):
+    sealrun.train(pretrain_recipe(tmp_path, training={"max_steps": 1}))
+    sealrun.export("run", "out")
+    ran, exported = (sealrun.evaluate(name, "docs.jsonl") for name in ("run", "out"))
+    assert (exported["max_length"], exported["loss"]) == (WINDOW, ran["loss"])
+    for name, length in {"shorter": WINDOW // 2, "longer": WINDOW + 4}.items():
+        sealrun.train(pretrain_recipe(tmp_path, name, model="./out", training={"max_steps": 1, "max_length": length}))
+        assert sealrun.evaluate(name, "docs.jsonl")["max_length"] == max(WINDOW, length)
+
+
 @pytest.mark.parametrize(
     ("text", "arguments", "complaint"),
     [

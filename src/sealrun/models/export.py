@@ -26,7 +26,7 @@ from sealrun.plans.methods.table import spec_of
 from sealrun.plans.origin import FORMAT, ORIGIN_FILE, Origin, Prompts
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan
-from sealrun.plans.source_prompts import source_prompts
+from sealrun.plans.source_prompts import source_prompts, trained_window
 from sealrun.storage import Json, read_json, write_json, write_text
 from sealrun.tokens.rendering import Renderer, load_tokenizer
 
@@ -52,6 +52,7 @@ def save_model(
         base=plan.model.weights.identity if plan.model.weights else None,
         quantization=plan.model.quantization if as_adapter else None,
         method=plan.recipe.method,
+        window=trained_window(plan),
         prompts=_prompts(plan, tokenizer, tools),
         fingerprint=fingerprint(model, tokenizer, stop_ids),
     )
@@ -113,7 +114,7 @@ def _path_to_base(pin: ModelPin, adapter: Path) -> str | None:
 
 
 def _write_origin(origin: Origin, folder: Path) -> None:
-    unused = {"folder"} if origin.quantization else {"folder", "quantization"}
+    unused = {"folder", *(key for key in ("quantization", "window") if not getattr(origin, key))}
     write_json(folder / ORIGIN_FILE, origin.model_dump(exclude=unused) | {"format": FORMAT})
 
 
@@ -154,7 +155,8 @@ def write_export(
             shutil.copyfile(run_model / name, folder / name)
     as_adapter = pin.adapter is not None and not merge
     changes = {"path_to_base": _path_to_base(pin, destination), "quantization": pin.quantization}
-    origin = pin.origin.model_copy(update=changes if as_adapter else dict.fromkeys(changes))
+    changes = changes if as_adapter else dict.fromkeys(changes)
+    origin = pin.origin.model_copy(update={**changes, "window": trained_window(plan)})
     if pin.adapter and merge:
         model = load_model(pin, choose_device(use_cpu=True))
         for name in (CONFIG_FILE, WEIGHTS_FILE):

@@ -18,6 +18,7 @@ from sealrun.data.text import TEXT
 from sealrun.errors import InputError
 from sealrun.operations.saved_models import Evaluation
 from sealrun.plans.pins import ModelPin
+from sealrun.plans.source_prompts import trained_window
 from sealrun.runs.layout import enclosing_run
 from sealrun.runs.originals import plan_of
 from sealrun.storage import Json
@@ -64,7 +65,7 @@ def evaluate_text(
 
     from sealrun.evaluation.text import Predictor, TextResult, compare_text, summarize_text
 
-    waiting = [Predictor(pin, rows, max_length, _trained_window(name)) for name, pin in zip(names, pins, strict=True)]
+    waiting = [Predictor(pin, rows, max_length, _window(name, pin)) for name, pin in zip(names, pins, strict=True)]
     windows, notes = [each.window for each in waiting], [*rows.notes, *(n for each in waiting for n in each.notes)]
     measured: list[list[TextResult]] = []
 
@@ -99,10 +100,12 @@ def _figures(result: Json) -> Json:
     return {key: result[key] for key in _KEYS}
 
 
-def _trained_window(name: str) -> int | None:
-    """Fresh weights know only the positions that they were trained on, whatever their configuration allows."""
+def _window(name: str, pin: ModelPin) -> int | None:
+    """A model that 0.1.0 saved does not state it, so its run is asked."""
+    if pin.origin and pin.origin.window:
+        return pin.origin.window
     folder = Path(name if Path(name).exists() else name.rpartition("@")[0])
     with suppress(InputError):
-        if folder.is_absolute() and (run := enclosing_run(folder)) and (plan := plan_of(run)).recipe.model.config:
-            return plan.details.tokens_per_row
+        if folder.is_absolute() and (run := enclosing_run(folder)):
+            return trained_window(plan_of(run))
     return None

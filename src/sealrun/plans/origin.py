@@ -54,5 +54,7 @@ class Origin(Ancestor):
     quantization: Literal["nf4"] | None = None
     """Of an adapter: how those weights were quantised, as they must be again."""
     method: str
+    window: int | None = None
+    """Of a model that began with fresh weights: the most tokens of plain text that it was trained on at a time."""
     prompts: Prompts
     fingerprint: Json

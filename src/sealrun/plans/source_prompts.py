@@ -1,4 +1,4 @@
-"""The system prompts, tools and columns that a run's sources had, which its model keeps."""
+"""What a model keeps of how it was trained: its sources' system prompts, tools and columns, and its window."""
 
 from pathlib import Path
 
@@ -21,6 +21,12 @@ def source_prompts(plan: Plan) -> list[SourcePrompts]:
         found.append(SourcePrompts(name=name, tools=tools, system=data.system, columns=data.columns))
     ways = [source.model_dump(exclude={"name"}) for source in found]
     return found if any(way != ways[0] for way in ways) else found[:1]
+
+
+def trained_window(plan: Plan) -> int | None:
+    """Fresh weights know only the positions that they were trained on, whatever their configuration allows."""
+    own, inherited = plan.details.tokens_per_row, plan.model.origin and plan.model.origin.window
+    return own if plan.recipe.model.config else max(inherited, own or 0) if inherited else None
 
 
 def _shown_sources(plan: Plan) -> list[tuple[str, DataSettings]]:
