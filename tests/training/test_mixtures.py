@@ -149,6 +149,23 @@ def test_eval_prompts_a_file_as_the_source_with_its_columns_was_and_says_so(two_
     assert found["loss"] == losses[0] != losses[1]
 
 
+def test_a_file_in_another_encoding_finds_its_source_too(two_ways, tmp_path):
+    for encoding in ("utf-8", "cp1252"):
+        (tmp_path / f"{encoding}.csv").write_text("q,a\ncafé?,yes\n", encoding=encoding)
+    plain = sealrun.evaluate(two_ways / "run", tmp_path / "utf-8.csv")
+    legacy = sealrun.evaluate(two_ways / "run", tmp_path / "cp1252.csv", overrides={"data.encoding": "cp1252"})
+    assert legacy["loss"] == plain["loss"]
+
+
+def test_a_model_names_no_folder_of_its_sources(tmp_path):
+    files = [write_rows(tmp_path / client / "rows.jsonl", sums(4)) for client in ("acme/secret", "zenith")]
+    dataset = [{"path": str(file), "system": f"Be {number}."} for number, file in enumerate(files)]
+    sealrun.train(write_recipe(tmp_path, dataset=dataset, training={"max_steps": 1}))
+    sources = json.loads((tmp_path / "run/model/sealrun.json").read_text())["prompts"]["sources"]
+    assert [source["name"] for source in sources] == ["rows.jsonl", "rows.jsonl (2)"]
+    assert not any(b"zenith" in file.read_bytes() for file in (tmp_path / "run/model").iterdir())
+
+
 def test_generate_prompts_as_the_main_source_and_gives_flags_that_choose_another(two_ways):
     def note(*flags):
         notes = command("generate", two_ways / "run", "hi", "--max-new-tokens", 1, "--json", *flags).json["notes"]

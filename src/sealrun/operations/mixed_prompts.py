@@ -14,15 +14,15 @@ from sealrun.plans.origin import Prompts, SourcePrompts
 from sealrun.storage import Json
 
 
-def for_rows(prompts: Prompts | None, file: str | None) -> Prompts | None:
+def for_rows(prompts: Prompts | None, file: str | None, encoding: str) -> Prompts | None:
     """As the source that is most like `file`: by its columns, then by its name. The main source wins a tie."""
     if not (prompts and prompts.sources and file):
         return prompts
 
     def likeness(source: SourcePrompts) -> tuple[bool, bool, int]:
         fits = not source.columns
-        with suppress(InputError):  # the file is refused where it is opened, with the user's encoding
-            fits = has_columns(file, "utf-8", source.columns.values())
+        with suppress(InputError):  # the file is refused where it is opened
+            fits = has_columns(file, encoding, source.columns.values())
         return fits, file.endswith(f"/{source.name}"), len(source.columns)
 
     return prompts.model_copy(update=max(prompts.sources, key=likeness).model_dump(exclude={"name"}))

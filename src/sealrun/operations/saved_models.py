@@ -68,7 +68,7 @@ def trained_prompts(pins: list[ModelPin]) -> Prompts | None:
 
 def with_trained_columns(settings: DataSettings, source: str, pins: list[ModelPin]) -> DataSettings:
     """The training file's column names apply, unless the user gives others or this file has other ones."""
-    columns = trained.columns if (trained := for_rows(trained_prompts(pins), source)) else {}
+    columns = trained.columns if (trained := for_rows(trained_prompts(pins), source, settings.encoding)) else {}
     if columns and not settings.columns and has_columns(source, settings.encoding, columns.values()):
         return settings.model_copy(update={"columns": columns})
     return settings
@@ -80,7 +80,8 @@ def prompting(pins: list[ModelPin], overrides: Overrides | None, rows: str | Non
     After a mixture, that is as the source which the file `rows` is most like.
     """
     document: Json = {"data": {"duplicates": "keep"}}
-    if trained := for_rows(trained_prompts(pins), rows):
+    encoding = validate(Prompting, override({}, overrides or ()), ARGUMENTS).data.encoding
+    if trained := for_rows(trained_prompts(pins), rows, encoding):
         tools = str(_tools_file(trained.tools)) if trained.tools else None
         document["data"] |= {"system": trained.system, "plain_text": trained.plain_text, "tools": tools}
         document["chat_template_kwargs"] = trained.template_kwargs
