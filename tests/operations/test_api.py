@@ -1,6 +1,7 @@
 """Recipes, rows and scorers that are given as Python's own values."""
 
 import datetime
+import decimal
 import json
 import shutil
 import tomllib
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas
 import pytest
 from support.in_process import command
 from support.recipes import sums, write_recipe, write_rows
@@ -49,6 +51,7 @@ def files(folder="."):
 def test_the_same_rows_give_the_same_plan_in_memory_as_in_a_file_and_planning_leaves_nothing(layout):
     table = datasets.Dataset.from_list
     kinds = [list, tuple, table, lambda rows: table(rows).to_pandas(), lambda rows: table(rows).with_format("numpy")]
+    kinds += [lambda rows: table(rows)[:], lambda rows: table(rows).with_format("pandas")]
     ids = {sealrun.plan(recipe(**layout(kind(ROWS), kind(HELD))))["plan_id"] for kind in kinds}
     assert files() == []
     write_rows(Path("a.jsonl"), ROWS), write_rows(Path("b.jsonl"), HELD)
@@ -62,6 +65,15 @@ def test_the_nulls_that_a_dataset_pads_its_objects_with_are_not_trained_on():
     table = datasets.Dataset.from_list(rows)
     assert table[0] != rows[0]
     assert sealrun.plan(recipe(dataset=table))["plan_id"] == sealrun.plan(recipe(dataset=rows))["plan_id"]
+
+
+def test_a_dataset_gives_the_rows_that_its_transform_makes():
+    table = datasets.Dataset.from_list(HELD).with_transform(lambda batch: batch | {"completion": batch["prompt"]})
+    assert [row["reference"] for row in sealrun.evaluate(shared_tiny_model(), table)["results"]] == [
+        "50+1",
+        "51+2",
+        "52+3",
+    ]
 
 
 def test_paths_and_numpy_numbers_stand_for_their_plain_values():
@@ -134,6 +146,9 @@ def test_a_run_is_extended_and_pruned():
         ({"dataset": iter(ROWS)}, "has no length"),
         ({"dataset": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}, "the splits train"),
         ({"dataset": [{"path": ROWS, "wieght": 1}]}, "wieght"),
+        ({"dataset": {"prompt": ["a", "b"], "completion": ["c"]}}, "prompt has 2, completion has 1"),
+        ({"dataset": [datasets.Dataset.from_list(ROWS)] * 2}, "several datasets"),
+        ({"data": {"tools": [{"name": "clock"}]}}, "Save the tools as JSON"),
         ({"method": "grpo", "rewards": [len]}, "rewards.0 .* file.py:function"),
         ({"trainng": {}}, 'the recipe: .*Did you mean "training"'),
     ],
@@ -146,9 +161,10 @@ def test_bad_values_get_a_clear_error(keys, complaint):
 
 def test_rows_may_have_a_path_a_date_and_a_missing_value():
     row = {"path": "a/b", "prompt": "a", "completion": "b", "day": datetime.date(2020, 1, 2), "size": np.nan}
+    row |= {"closed": pandas.NaT, "price": decimal.Decimal("1.50")}
     assert sealrun.plan(recipe(dataset=[row]))["rows"] == 1
     (found,) = sealrun.evaluate(shared_tiny_model(), [row])["results"]
-    assert found["columns"] == {"path": "a/b", "day": "2020-01-02", "size": None}
+    assert found["columns"] == {"path": "a/b", "day": "2020-01-02", "size": None, "closed": None, "price": "1.50"}
     assert found["place"] == "data, row 1" and files() == []
 
 

@@ -1,12 +1,12 @@
 """Takes Python's own values, and rows that are in memory, to the plain values and the files that a recipe has."""
 
 import json
-import math
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,7 @@ from sealrun.runs.originals import known_plan
 from sealrun.storage import hash_file, staged
 
 _TAKES_ROWS = re.compile(r"(stages\.\d+\.)?dataset(\.\d+\.path)?|evaluation\.\w*dataset(\.\d+\.path)?")
+_TAKES_TOOLS = re.compile(r"(data|.*dataset\.\d+)\.tools")
 _SOURCE_KEYS = list(MixedSource.model_fields)
 
 
@@ -104,6 +105,10 @@ def plain(value: Any, key: str = "", rows: Given | None = None) -> Any:
         raise InputError(f"{key[:60]}… is nested past the limit of {MAX_DEPTH} levels. Flatten it.")
     if rows and _TAKES_ROWS.fullmatch(key) and are_rows(value):
         return rows.rows(value, key)
+    if _TAKES_TOOLS.fullmatch(key) and isinstance(value, list | tuple):
+        raise InputError(
+            f"{key} names a file. Save the tools as JSON and give that path, or put them in a tools column."
+        )
     if isinstance(value, os.PathLike):
         return str(Path(os.fsdecode(value)).expanduser().absolute())
     value, prefix = _native(value), f"{key}." if key else ""
@@ -128,10 +133,16 @@ def are_rows(value: Any) -> bool:
     if value is None or isinstance(value, str | os.PathLike):
         return False
     if isinstance(value, Mapping):
-        return hasattr(value, "column_names")  # a DatasetDict, which gets an error of its own
+        return hasattr(value, "column_names") or _are_columns(value)  # a DatasetDict gets an error of its own
     if isinstance(value, list | tuple):
         return not value or not (isinstance(value[0], str | os.PathLike) or _is_source(value[0]))
     return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+
+
+def _are_columns(value: Mapping[Any, Any]) -> bool:
+    """As a slice of a Dataset is."""
+    are_lists = all(isinstance(_native(column), list | tuple) for column in value.values())
+    return are_lists and bool(value.keys() - _SOURCE_KEYS)
 
 
 def _is_source(item: Any) -> bool:
@@ -142,12 +153,23 @@ def _is_source(item: Any) -> bool:
 
 def _each(rows: Any, key: str) -> Iterator[Any]:
     if isinstance(rows, Mapping):
-        raise InputError(f"{key} holds the splits {', '.join(map(str, rows))}. Give one of them.")
+        if not _are_columns(rows):
+            raise InputError(f"{key} holds the splits {', '.join(map(str, rows))}. Give one of them.")
+        if len(set(map(len, rows.values()))) > 1:
+            sizes = ", ".join(f"{name} has {len(column):,}" for name, column in rows.items())
+            raise InputError(f"{key} has columns of different lengths: {sizes}. Give each a value for every row.")
+        rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
     if not hasattr(rows, "__len__"):  # it may never end, or give other rows when the run is resumed
         raise InputError(f"{key} is of type {type(rows).__name__}, and has no length. Give a list of its rows.")
     if not len(rows):
         raise InputError(f"{key} is an empty list. Give at least one row or file.")
+    if isinstance(rows, list | tuple) and are_rows(rows[0]) and not isinstance(rows[0], Mapping | list | tuple):
+        raise InputError(
+            f'{key} lists several datasets. Join them, or mix them: [{{"path": first}}, {{"path": second}}].'
+        )
     features = rows.features if hasattr(rows, "column_names") and hasattr(rows, "features") else {}
+    if features and (shown := getattr(rows, "format", {})).get("type") not in (None, "custom"):  # custom: a transform
+        rows = rows.with_format(None, shown["columns"], shown["output_all_columns"])
     # Arrow gives each object all the others' keys as nulls, unless its column is kept as JSON.
     padded = {name for name, kind in features.items() if "Json(" not in repr(kind)}
     for row in rows.to_dict("records") if hasattr(rows, "iloc") else rows:
@@ -170,14 +192,15 @@ def _native(value: Any) -> Any:
 
 
 def _cell(value: Any) -> Any:
-    """As from a Parquet file, NaN is a missing value, and a date or a path is its text."""
+    """As from a Parquet file, NaN and NaT are missing values, and a date, a decimal or a path is its text."""
     value = _native(value)
     if isinstance(value, Mapping):
         return {str(name): _cell(item) for name, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return list(map(_cell, value))
-    if isinstance(value, float) and math.isnan(value):
+    is_text = isinstance(value, Decimal) or hasattr(value, "isoformat")
+    if (is_text or isinstance(value, float)) and value != value:
         return None
     if isinstance(value, os.PathLike):
         return plain(value)
-    return str(value) if hasattr(value, "isoformat") else value
+    return str(value) if is_text else value
