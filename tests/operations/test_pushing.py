@@ -3,7 +3,7 @@ import socket
 
 import pytest
 from huggingface_hub import constants
-from support.hub_server import TOKEN, hub_server, repository
+from support.hub_server import SIGNATURE, TOKEN, hub_server, repository
 from support.in_process import command
 from support.recipes import write_recipe
 
@@ -45,6 +45,18 @@ def test_a_push_is_one_private_commit_of_the_export_with_no_path_or_token(run, t
     assert repo["files"] == {".gitattributes": b""} | {p.name: p.read_bytes() for p in (tmp_path / "out").iterdir()}
     for secret in (tmp_path.parent, run.parent.name, TOKEN, "test-models"):
         assert not any(str(secret).encode() in content for content in repo["files"].values())
+
+
+def test_weights_go_to_the_large_file_store_once_and_no_commit_is_made_without_them(run, tmp_path, hub):
+    hub.store_refuses = True
+    said = push(run, tmp_path / "out", status=1).stderr
+    assert "model.safetensors" in said and "expired" in said and SIGNATURE not in said
+    assert hub.repos["me/desk"]["commits"] == 0
+    hub.store_refuses, weights = False, (tmp_path / "out/model.safetensors").read_bytes()
+    for _ in range(2):
+        command(*shlex.split(said.splitlines()[-1])[1:])
+    assert hub.uploads == 1 and [weights] == [*hub.large_files.values()]
+    assert hub.repos["me/desk"]["files"]["model.safetensors"] == weights
 
 
 def test_a_repository_is_public_only_when_asked(run, tmp_path, hub):

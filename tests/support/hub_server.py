@@ -1,12 +1,13 @@
 """Enough of the Hugging Face Hub, on loopback, to be pushed to."""
 
 import base64
+import hashlib
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-TOKEN = "hf_notARealToken"
+TOKEN, SIGNATURE = "hf_notARealToken", "notARealSignature"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -30,10 +31,24 @@ class _Handler(BaseHTTPRequestHandler):
             hub.repos[name] = repository(private=asked.get("private") or asked.get("visibility") == "private")
             return self.reply(200, {"url": f"{hub.url}/{name}"})
         if "/preupload/" in self.path:
-            modes = {"uploadMode": "regular", "shouldIgnore": False}
-            return self.reply(200, {"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]})
+            return self.reply(200, {"files": [_mode(file["path"]) for file in json.loads(body)["files"]]})
+        if self.path.endswith(".git/info/lfs/objects/batch"):
+            return self.reply(200, {"objects": list(map(self.to_upload, json.loads(body)["objects"]))})
         if "/commit/" in self.path:
             return self.commit(self.path.removeprefix("/api/models/").partition("/commit/")[0], body)
+        return self.reply(200, {})
+
+    def to_upload(self, asked):
+        """The Hub asks only for what it lacks, and gives a signed address of its store."""
+        upload = {"href": f"{self.server.url}/store/{asked['oid']}?signature={SIGNATURE}"}
+        return asked if asked["oid"] in self.server.large_files else asked | {"actions": {"upload": upload}}
+
+    def do_PUT(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.server.store_refuses:
+            return self.reply(403, {"error": "Request has expired"})
+        self.server.large_files[hashlib.sha256(body).hexdigest()] = body
+        self.server.uploads += 1
         return self.reply(200, {})
 
     def commit(self, name, body):
@@ -43,6 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 repo["files"][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "lfsFile":
+                repo["files"][line["value"]["path"]] = self.server.large_files[line["value"]["oid"]]
             elif line["key"] == "deletedFile":
                 del repo["files"][line["value"]["path"]]
         repo["commits"] += 1
@@ -62,6 +79,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _mode(path):
+    mode = "lfs" if path.endswith((".safetensors", ".gguf")) else "regular"
+    return {"path": path, "uploadMode": mode, "shouldIgnore": False}
+
+
 def repository(*files, private):
     return {"private": private, "files": dict.fromkeys([".gitattributes", *files], b""), "commits": 0}
 
@@ -70,6 +92,7 @@ def repository(*files, private):
 def hub_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.repos, server.is_full = f"http://127.0.0.1:{server.server_port}", {}, False
+        server.large_files, server.uploads, server.store_refuses = {}, 0, False
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -1,5 +1,6 @@
 """Pushes an export to the Hugging Face Hub, in one commit."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -138,7 +139,11 @@ def _keeping(folder: Path, repo: str, notes: list[str], *, public: bool) -> Iter
     except InputError as error:
         raise SealrunError(f"{error}\n{again}") from error
     except Exception as error:
-        cause = (" ".join(str(error).split())[:300] or type(error).__name__).replace(get_token() or "\0", "***")
+        inner = error.__cause__ if isinstance(error, RuntimeError) else None  # a large file's error only names it
+        said = re.sub(r"\?\S+=\S*", "", f"{error} {inner or ''}").replace(
+            get_token() or "\0", "***"
+        )  # signed addresses
+        cause = " ".join(said.split())[:300] or type(error).__name__
         raise SealrunError(
             f"The push to {repo} failed: {cause}\nCheck the network, and that your token may write there.\n{again}"
         ) from error
