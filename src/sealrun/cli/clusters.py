@@ -1,4 +1,4 @@
-"""`sealrun drill`."""
+"""`sealrun submit` and `sealrun drill`."""
 
 import time
 from collections.abc import Iterator
@@ -13,6 +13,27 @@ from sealrun.errors import InputError, exit_status
 from sealrun.storage import Json
 
 commands = typer.Typer()
+
+
+@commands.command()
+def submit(
+    output_dir: Annotated[Path, typer.Argument(help="The output_dir of the script's Trainer.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: -- train.py --epochs 3")],
+    overrides: SetOption = None,
+    print_script: Annotated[bool, typer.Option("--print-script", help="Print the job, and do not submit it.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Submit a script that uses SealCallback to Slurm, as a job that requeues itself.
+
+    --set takes a recipe's slurm keys, as in --set slurm.nodes=2.
+    """
+    from sealrun.hosts import scripts
+
+    script = scripts.batch_script(output_dir, command, overrides or [])
+    if print_script:
+        return show({"script": script}, as_json, lambda _: [script.rstrip("\n")])
+    result = scripts.submit(output_dir, script)
+    show(result, as_json, lambda _: [f"Submitted as job {result['job_id']}. Its log will be {result['log']}."])
 
 
 @commands.command()

@@ -69,7 +69,7 @@ class DeterminedHost(CopyingHost):
         require_one_team()
         self._time_metric = time_metric()
         self._cleanup = ExitStack()
-        self._published = -1
+        self._published, self._finished = -1, False
         self._reporting = True
         self._progress = ThreadPoolExecutor(1)
         self._last_progress: tuple[float, Future[None]] | None = None
@@ -81,7 +81,8 @@ class DeterminedHost(CopyingHost):
         self._not_found = determined.errors.CheckpointNotFound
         self._core: Any = self._cleanup.enter_context(_context())
         if self._latest:
-            self._published = self._own_metadata(self._latest)["steps_completed"]
+            metadata = self._own_metadata(self._latest)
+            self._published, self._finished = metadata["steps_completed"], bool(metadata.get("finished"))
         super().open(notify, hold)
 
     def describe(self) -> Json:
@@ -125,6 +126,7 @@ class DeterminedHost(CopyingHost):
 
     def report(self, step: int, update: Update) -> None:
         lines = [line for line in update.logs.get(METRICS, []) if "loss" in line or update.loss is None]
+        lines = [line for line in lines if "loss" in line or not any(key.startswith("eval_") for key in line)]
         numbers = {key: value for line in lines for key, value in line.items() if isinstance(value, int | float)}
         training = {key: value for key, value in numbers.items() if key not in {"step", "format", *update.evaluation}}
         try:
@@ -147,23 +149,26 @@ class DeterminedHost(CopyingHost):
             self._core.train.report_progress(step / self.job.total)
 
     def send(self, snapshot: Snapshot) -> None:
-        """A step is published once. So the last one waits for its model, and step 0 goes only to fix a deadline."""
-        step = snapshot.step
-        if step <= self._published or (step == self.job.total and not snapshot.final):
+        """A step is published once. So the last one waits for its model, and step 0 goes only to fix a deadline.
+
+        Only a run that ends early may find that it has published its last step without the model.
+        """
+        step, finished = snapshot.step, snapshot.final is not None
+        if (step, finished) <= (self._published, self._finished) or (step == self.job.total and not finished):
             return
         if step == 0 and snapshot.record.max_wall_seconds is None:
             return
         metadata = {
             "format": 1,
             "steps_completed": step,
-            "finished": snapshot.final is not None,
+            "finished": finished,
             "trial_id": self._info.trial.trial_id,
             "plan_id": self.job.plan_id,
             "previous": self._latest,
         }
         with self._core.checkpoint.store_path(metadata) as (path, storage_id):
             send(snapshot, FolderStore(path))
-        self._published, self._latest = step, storage_id
+        self._published, self._finished, self._latest = step, finished, storage_id
 
     def settle(self, result: Result) -> Json:
         step = result.sealed_step

@@ -157,7 +157,7 @@ def drill_on_slurm(drill: Drill, settings: SlurmSettings, say: Callable[[str], N
     while is_queued(slurm.with_cluster(drill.folder, job["id"])):
         time.sleep(2)
     seen = len(list((drill.folder / layout.SLURM).glob("seen-by-*")))
-    unseen = [f"Not every node could see {drill.folder}."] if seen < settings.nodes - 1 else []
+    unseen = [f"Not every node could see {drill.folder}."] if seen < settings.node_counts[0] - 1 else []
     if not is_completed(drill.folder):
         unseen.append(f"Job {job['id']} left the queue unfinished. Read {log}; the cluster must allow requeuing.")
     return verdict(drill, unseen)

@@ -21,9 +21,9 @@ from sealrun.runs.results import Result
 from sealrun.storage import Json
 
 
-def choose_host(job: Job) -> Host:
+def choose_host(job: Job, *, determined: bool = True) -> Host:
     hosts: list[Host] = [SlurmHost()] if "SLURM_JOB_ID" in os.environ else []
-    hosts += [DeterminedHost(job)] if in_trial() else []
+    hosts += [DeterminedHost(job)] if determined and in_trial() else []
     hosts += [RemoteHost(job)] if job.checkpoint.remote else []
     return Several(hosts)
 

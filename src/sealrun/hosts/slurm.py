@@ -3,14 +3,14 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from sealrun.addresses import scrubbed
 from sealrun.errors import PAUSED_EXIT_STATUS, InputError
 from sealrun.hosts.slurm_jobs import call, cluster_option, is_queued, job_state, number_of
-from sealrun.plans.cluster import SlurmSettings
+from sealrun.plans.cluster import MOST_WORKERS, SlurmSettings
 from sealrun.plans.documents import read_stored
 from sealrun.runs import admission, extending, layout
 from sealrun.runs.host import Host
@@ -26,6 +26,7 @@ from sealrun.storage import Json, timestamp, write_json, write_text
 _SUBMISSION = "job.json"
 
 # Nothing of the user's is pasted in here: it arrives in the quoted variables `command` and `seals`.
+# A range of nodes has its workers counted only here, by the nodes that this allocation got.
 _BODY = rf"""
 job=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
 job=${{job:-$SLURM_JOB_ID}}
@@ -36,12 +37,13 @@ export MASTER_ADDR=${{address:-$node}}
 # Each attempt has a port of its own, so that it cannot meet what is left of the last one.
 export MASTER_PORT=$((20000 + (SLURM_JOB_ID * 37 + ${{SLURM_RESTART_COUNT:-0}}) % 10000))
 own_seals=${{seals[${{SLURM_ARRAY_TASK_ID:-0}}]}}
-newest_seal() {{ ls "$own_seals" 2>/dev/null | grep '^step-[0-9]' | tail -n 1; }}
-before=$(newest_seal)
+sealed() {{ find -H "$own_seals" -maxdepth 4 -path '*/seals/step-[0-9]*' 2>/dev/null | sort | cksum; }}
+before=$(sealed)
 
 trap : TERM USR1 USR2  # the workers get these too, and this shell must outlast them
 # NCCL cannot reach a GPU that Slurm hides from a worker. Each picks its own by its local rank.
-srun --export=ALL --kill-on-bad-exit=0 --wait=60 ${{SLURM_GPUS_ON_NODE:+--gpu-bind=none}} \
+srun --export=ALL --kill-on-bad-exit=0 --wait="$stragglers" ${{SLURM_GPUS_ON_NODE:+--gpu-bind=none}} \
+  ${{per_node:+--ntasks-per-node=$per_node --ntasks=$((per_node * SLURM_JOB_NUM_NODES))}} \
   ${{SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}} bash -c \
   'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"' sealrun "${{command[@]}}"
 status=$?
@@ -58,7 +60,7 @@ for pause in 1 2 4 8 15 30 0; do
     [[ $status != 137 || $preempted || $reason == TimeLimit ]] || exit $status  # killed for its memory
     # scancel sends TERM as well, but by then the job has left the state RUNNING.
     [[ $state == RUNNING || $reason == TimeLimit ]] || exit $status
-    if [[ $own_seals && ! $preempted && $(newest_seal) == "$before" ]]; then
+    if [[ $own_seals && ! $preempted && $(sealed) == "$before" ]]; then
       echo "error: this allocation ended before it sealed anything, so it is not requeued. Raise slurm.time." >&2
       exit 1
     fi
@@ -81,11 +83,14 @@ def requeuing_script(
     logs: Path,
     array: str | None = None,
     seals: Sequence[Path] = (),
+    straggler_seconds: int = 60,
+    exports: Mapping[str, str] | None = None,
 ) -> str:
     """Runs `command` once for each worker. `array` is as sbatch takes it, such as "0-9,14%4".
 
-    `seals` has a folder for the job, or one for each task of the array. An allocation that added nothing to its
-    folder is requeued only if it was preempted.
+    `seals` has a folder for the job, or one for each task of the array. An allocation that added no seal in or
+    below its folder is requeued only if it was preempted. Once a worker has ended, the others have
+    `straggler_seconds`, where 0 is no limit.
     """
     if "\\" in str(logs) or not str(logs).isprintable():
         raise InputError(f"Slurm cannot write its log to {logs}, which holds a backslash or a line break. Rename it.")
@@ -95,6 +100,7 @@ def requeuing_script(
                 "checkpoint.remote has parts that may be secret, which the job's script would hold.\n"
                 "Write it in the recipe, and not in --set, or give those parts in the environment."
             )
+    per_node = settings.workers_per_node
     options = {
         "job-name": re.sub(r"[^\w.-]", "_", name, flags=re.ASCII),
         "output": str(logs.absolute()).replace("%", "%%") + ("/%A_%a.log" if array else "/%j.log"),
@@ -102,7 +108,8 @@ def requeuing_script(
         "export": "ALL",
         "signal": f"USR1@{warning_seconds(settings.time)}",
         "nodes": settings.nodes,
-        "ntasks-per-node": settings.workers_per_node,
+        # Slurm turns tasks into one count of nodes, and keeps that count at each requeue. CPUs leave a range open.
+        **({"mincpus": _cpus_per_node(settings)} if settings.is_range else {"ntasks-per-node": per_node}),
         "gpus-per-node": settings.gpus_per_node,
         "time": settings.time,
         "partition": settings.partition,
@@ -111,7 +118,15 @@ def requeuing_script(
     }
     header = ["--requeue", *(f"--{key}={value}" for key, value in options.items() if value), *settings.options]
     lines = ["#!/bin/bash", *map(_directive, header), "", f"command=({shlex.join(command)})"]
-    return "\n".join([*lines, f"seals=({shlex.join(str(folder.absolute()) for folder in seals)})", _BODY])
+    lines += [f"seals=({shlex.join(str(folder.absolute()) for folder in seals)})"]
+    lines += [f"per_node={per_node if settings.is_range else ''}", f"stragglers={straggler_seconds}"]
+    variables = {MOST_WORKERS: str(settings.workers) if settings.is_range else "", **(exports or {})}
+    return "\n".join([*lines, *(f"export {key}={shlex.quote(value)}" for key, value in variables.items()), _BODY])
+
+
+def _cpus_per_node(settings: SlurmSettings) -> int:
+    asked = re.findall(r"^--cpus-per-task=([0-9]{1,9})$", "\n".join(settings.options), re.MULTILINE)
+    return settings.workers_per_node * int(asked[-1] if asked else 1)
 
 
 def _directive(option: str) -> str:
@@ -148,18 +163,24 @@ def submit(job: Job, settings: SlurmSettings, command: Sequence[str]) -> Json:
     admission.require_own_folder(job)
     if is_completed(job.folder) and not extending.is_due(job):
         return require_finished(job.folder).to_json()
-    script, logs = batch_script(job, settings, command), job.folder / layout.SLURM
+    script = batch_script(job, settings, command)
     admission.require_startable(job)
-    with take_lock(job.folder):
-        if (earlier := _submission(job.folder).get("job_id")) and is_queued(earlier):
+    planned = {key: job.plan[key] for key in ("plan_id", "total_updates", "stages")}
+    return {"plan_id": job.plan_id} | submit_once(job.folder, script, planned)
+
+
+def submit_once(run: Path, script: str, planned: Json) -> Json:
+    """Refuses a run that is queued or going. `planned` is what `status` shows until it starts."""
+    logs = run / layout.SLURM
+    with take_lock(run):
+        if (earlier := _submission(run).get("job_id")) and is_queued(earlier):
             cancel = shlex.join(["scancel", *cluster_option(earlier), number_of(earlier)])
-            raise InputError(f"{job.folder} is already queued as job {number_of(earlier)}. Wait for it, or: {cancel}")
+            raise InputError(f"{run} is already queued as job {number_of(earlier)}. Wait for it, or: {cancel}")
         write_text(logs / "job.sh", script)
     job_id = submit_script(script)
-    planned = {key: job.plan[key] for key in ("plan_id", "total_updates", "stages")}
     write_json(logs / _SUBMISSION, {"format": 1, "job_id": job_id, "submitted": timestamp(), **planned})
     number = number_of(job_id)
-    return {"status": "submitted", "plan_id": job.plan_id, "job_id": number, "log": str(logs / f"{number}.log")}
+    return {"status": "submitted", "job_id": number, "log": str(logs / f"{number}.log")}
 
 
 class _Stage(Section, extra="ignore"):

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sealrun.errors import SealrunError
 from sealrun.hosts.stores import Store, Target
@@ -16,6 +17,8 @@ from sealrun.runs.layout import CHECKPOINTS, EVENTS, PLAN, RECORD, RESULT, SEAL,
 from sealrun.runs.originals import known_plan
 from sealrun.runs.results import is_completed
 from sealrun.runs.seals import CheckpointSeal, Damaged, FinalSeal, RunRecord, Seal, parse_stamped, read_stamped
+
+_IN_MEMORY = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,8 @@ def send(snapshot: Snapshot, store: Target, *, held: Collection[int] = ()) -> No
     store.write(RECORD, snapshot.record.text().encode())
     sizes = {name: digest.size for name, digest in head.logs.items()} | {EVENTS: -1} if head else {}
     for name, size in sizes.items():
-        with suppress(FileNotFoundError), (run / name).open("rb") as log:
-            store.write(name, log.read(size))
+        with suppress(FileNotFoundError):
+            _send_start(run, name, size, store)
     for step in layout.steps_in(run / SEALS):
         if max(held, default=0) < step <= snapshot.step:
             path = layout.seal_copy_path(run, step)
@@ -94,3 +97,15 @@ def send(snapshot: Snapshot, store: Target, *, held: Collection[int] = ()) -> No
         pruning = [layout.PRUNED] if (run / layout.PRUNED).exists() else []
         for name in [*snapshot.final.files.keys() - {RECORD, RESULT}, *pruning, RESULT, SEAL]:
             store.put(run / name, name)
+
+
+def _send_start(run: Path, name: str, size: int, store: Target) -> None:
+    """The first `size` bytes of a log, which may be growing."""
+    with (run / name).open("rb") as log:
+        if size <= _IN_MEMORY:
+            return store.write(name, log.read(size))
+        with TemporaryDirectory() as folder:
+            with (start := Path(folder, "log")).open("wb") as file:
+                for done in range(0, size, _IN_MEMORY):
+                    file.write(log.read(min(_IN_MEMORY, size - done)))
+            store.put(start, name)

@@ -1,12 +1,16 @@
 """The recipe's `checkpoint` and `slurm` sections. Neither is part of a plan's id."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PlainSerializer, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, PlainSerializer, ValidationInfo, field_validator, model_validator
 
 from sealrun.addresses import LEFT_OUT, shown
 from sealrun.settings import Count, Positive, Section, Text, beside_document
+
+MOST_WORKERS = "SEALRUN_MOST_WORKERS"
+"""Tells a job with a range of nodes how many workers it may get. A sweep's frozen plans cannot."""
+_MOST_NODES = 2**16
 
 
 def _url_or_folder(value: str, info: ValidationInfo) -> str:
@@ -40,12 +44,23 @@ class CheckpointSettings(Section):
 
 
 class SlurmSettings(Section):
-    nodes: Count = 1
+    nodes: int | str = 1
+    """A count, or a range such as "2-8"."""
     gpus_per_node: Count | None = None
     time: Text | None = None
     partition: Line | None = None
     account: Line | None = None
     options: list[Line] = []
+
+    @field_validator("nodes", mode="before")
+    @classmethod
+    def _is_a_count_or_a_range(cls, value: Any) -> int | str:
+        text = "-".join(map(repr, value)) if isinstance(value, list) else str(value)
+        match = re.fullmatch(r"([0-9]{1,9})(?: *- *([0-9]{1,9}))?", text)
+        fewest, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 1 <= fewest <= most <= _MOST_NODES:
+            raise ValueError("give a count of nodes, such as 4, or the fewest and the most, such as 2-8.")
+        return most if fewest == most else f"{fewest}-{most}"
 
     @field_validator("time", mode="before")
     @classmethod
@@ -63,10 +78,33 @@ class SlurmSettings(Section):
                 raise ValueError(f'"{option}" is not one long sbatch option. Write each as --name or --name=value.')
         return options
 
+    @model_validator(mode="after")
+    def _leaves_the_range_open(self) -> Self:
+        for option in self.options if self.is_range else []:
+            if option.startswith(("--ntasks", "--nodes=", "--gpus=")):
+                raise ValueError(
+                    f'"{option}" would tie the job to one count of nodes, and slurm.nodes is a range. Remove it.'
+                )
+        return self
+
+    @property
+    def is_range(self) -> bool:
+        return isinstance(self.nodes, str)
+
+    @property
+    def node_counts(self) -> range:
+        ends = str(self.nodes).split("-")
+        return range(int(ends[0]), int(ends[-1]) + 1)
+
     @property
     def workers_per_node(self) -> int:
         return self.gpus_per_node or 1
 
     @property
     def workers(self) -> int:
-        return self.nodes * self.workers_per_node
+        """The most that the job may get."""
+        return self.node_counts[-1] * self.workers_per_node
+
+    @property
+    def worker_counts(self) -> list[int]:
+        return [nodes * self.workers_per_node for nodes in self.node_counts]
