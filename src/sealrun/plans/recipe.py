@@ -281,6 +281,15 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _shares_cover_the_nodes(self) -> Self:
+        if (slurm := self.slurm) and slurm.is_range and (self.runtime.shares or slurm.workers) < slurm.workers:
+            raise ValueError(
+                f"runtime.shares is {self.runtime.shares}, and slurm.nodes may bring {slurm.workers} workers, each of "
+                "which needs a share. Remove runtime.shares, or raise it."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _keys_suit_the_method(self) -> Self:
         changed = self.model_dump(
             exclude_defaults=True, exclude={"rewards"} if self.rewards == DEFAULT_REWARDS else None

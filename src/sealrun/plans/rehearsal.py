@@ -41,7 +41,7 @@ def production_workers(production: Plan, workers: int) -> int:
 
 def _nodes(recipe: Recipe) -> int:
     """The fewest that put the network to the test. Decentralized models must still be shared equally."""
-    nodes = recipe.slurm.nodes if recipe.slurm else 1
+    nodes = recipe.slurm.node_counts[-1] if recipe.slurm else 1
     return next((count for count in range(2, nodes) if not recipe.decentralized or nodes % count == 0), nodes)
 
 

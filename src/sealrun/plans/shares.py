@@ -1,6 +1,15 @@
 """Which recipes have the same bits on any number of workers."""
 
+import os
+
+from sealrun.plans.cluster import MOST_WORKERS
 from sealrun.plans.recipe import Recipe
+
+
+def most_workers(recipe: Recipe) -> int:
+    """How many a later start may get, as far as a range of Slurm nodes tells."""
+    of_job = os.environ.get(MOST_WORKERS, "")
+    return max(recipe.slurm.workers if recipe.slurm and recipe.slurm.is_range else 1, int(of_job or 1))
 
 
 def exemption(recipe: Recipe) -> str | None:

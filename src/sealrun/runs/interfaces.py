@@ -61,6 +61,8 @@ class Choices(Section):
     """For a loop that cannot make its first weights again."""
     base_sha256: str | None = None
     """Of a sample of the frozen weights, for a loop whose plan does not pin them."""
+    appended: Json = {}
+    """The digest of each file that a script appends to, as it was before any update had added to it."""
     shares: int | None = None
     """How many an update is cut into. A run that records none had one for each worker."""
     shares_asked: int | None = None

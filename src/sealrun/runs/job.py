@@ -31,6 +31,8 @@ class Job:
     """So many evaluations with no new best end the run."""
     settings: Json = field(default_factory=dict)
     """The values of those keys in the plan's id that a later start may change."""
+    appended: dict[str, Path] = field(default_factory=dict)
+    """The script's own file, for each log that is a copy of one."""
     deterministic: bool = True
     """Without that, the run never claims the same bits."""
     restart: bool = False

@@ -193,6 +193,9 @@ class Keeper:
         self.seconds += seconds
         self._host.report(step, update)
 
+    def follow(self, names: list[str]) -> None:
+        self._logs.follow(names)
+
     @property
     def is_out_of_patience(self) -> bool:
         return bool(self.job.patience and self.standing.stale >= self.job.patience and self.step < self.job.total)

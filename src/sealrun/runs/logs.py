@@ -101,6 +101,11 @@ class Logs:
                     file.write(content)
                 self._running.setdefault(name, RunningDigest()).add(content)
 
+    def follow(self, names: Iterable[str]) -> None:
+        """Takes in what others have appended to these logs."""
+        for name in names:
+            self._running.setdefault(name, RunningDigest()).read(self._hold.run / name)
+
     def digests(self) -> dict[str, Digest]:
         return {name: running.digest for name, running in sorted(self._running.items())}
 
@@ -125,6 +130,17 @@ def salvage(hold: Hold, name: str, step: int) -> None:
         for line in _parsed(_records(path)):
             if not is_step(line.get("step")) or line["step"] <= step:
                 file.write(json.dumps(line).encode() + b"\n")
+        hold.quarantine().take(path)
+
+
+def copy_again(hold: Hold, name: str, sealed: Digest, original: Path | None) -> None:
+    """As `salvage`, for a log that is a copy of `original`. If both are damaged, the longer one is taken."""
+    path = hold.run / name
+    sources = [each for each in (original, path) if each and each.is_file()]
+    sources.sort(key=lambda each: (not begins_with(each, sealed), -min(each.stat().st_size, sealed.size)))
+    with hold.staged(path) as partial:
+        shutil.copyfile(sources[0], partial) if sources else partial.touch()
+        os.truncate(partial, min(partial.stat().st_size, sealed.size))
         hold.quarantine().take(path)
 
 

@@ -180,7 +180,10 @@ class Mender:
             path, (step, repaired) = self._run / name, record.repaired().get(name, (0, None))
             sealed = repaired if repaired and step >= head.step and name != EVENTS else sealed
             if not logs.begins_with(path, sealed):
-                logs.salvage(self._hold, name, head.step)
+                if name.startswith(layout.APPENDED):
+                    logs.copy_again(self._hold, name, sealed, self._job.appended.get(name))
+                else:
+                    logs.salvage(self._hold, name, head.step)
                 if logs.begins_with(path, sealed):
                     self._repaired(name, f"{name} had changed, and is again as it was written.")
                 else:

@@ -39,8 +39,8 @@ class Pace:
         self.seal_seconds = 0.0
         """The longest that a checkpoint has taken, from its first byte to its seal."""
 
-    def updated(self, seconds: float) -> None:
-        self._updates.append(seconds)
+    def updated(self, seconds: float, *, adds_to_last: bool = False) -> None:
+        self._updates.append(seconds + (self._updates.pop() if adds_to_last else 0))
 
     def saved(self) -> None:
         self._last_seal = time.monotonic()

@@ -132,9 +132,14 @@ class Session:
         self.grace.updated(seconds)
         if self._leads:
             self._keeper.log(step, update, seconds)
+            self._keeper.pace.updated(seconds, adds_to_last=not advanced)
             if advanced:
-                self._keeper.pace.updated(seconds)
                 self._progress.advance(step, update, seconds)
+
+    def follow(self, names: list[str]) -> None:
+        """Has the next seal cover these logs as they are now. The caller has appended to them by itself."""
+        if self._leads:
+            self._keeper.follow(names)
 
     def decide(self) -> Decision:
         """What to do after the update that was just logged. It is the same on every worker."""

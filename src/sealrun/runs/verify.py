@@ -10,7 +10,7 @@ from sealrun.runs import layout
 from sealrun.runs.chain import describe_gap, gaps, is_of, newest_seal, own_checkpoint, pruned_steps, readable
 from sealrun.runs.layout import CHECKPOINTS, EVENTS, MODEL, PLAN, RECORD, RESULT, SEAL, SEALS
 from sealrun.runs.lock import is_live
-from sealrun.runs.logs import RunningDigest
+from sealrun.runs.logs import RunningDigest, begins_with
 from sealrun.runs.originals import known_plan, owner
 from sealrun.runs.results import Result, read_result
 from sealrun.runs.seals import (
@@ -130,6 +130,7 @@ def verify_run(folder: Path, *, quick: bool = False) -> Verification:
         check.problems.append(Problem(f"{CHECKPOINTS}/{layout.step_name(newest)}", "missing"))
     check.links()
     check.logs()
+    check.appended()
     check.plan()
     check.given_rows()
     if not (folder / RESULT).exists():
@@ -251,6 +252,19 @@ class _Check:
                 if self.last and name != EVENTS and path.stat().st_size > running.size:
                     self.problems.append(Problem(name, "changed", "lines were added after the last seal"))
 
+    def appended(self) -> None:
+        """A script's own files, of which the run has copies. One that was removed has changed nothing."""
+        run, head = self.run.resolve(), self.seals[-1] if self.seals else None
+        for name, digest in head.logs.items() if head and run.name == layout.BELOW_TRAINER else ():
+            inner, (repair, later) = name.removeprefix(layout.APPENDED_HERE), self._standing(name)
+            digest = digest if later else repair[0][1]
+            if (
+                inner != name
+                and (run.parent / inner).exists()
+                and not begins_with((run.parent / inner).resolve(), digest)
+            ):
+                self.problems.append(Problem(f"../{inner}", "changed", f"in its first {digest.size:,} bytes"))
+
     def plan(self) -> None:
         repair, seals = self._standing(PLAN)
         hashes = {digest.sha256 for _, digest in repair} | {
@@ -272,6 +286,7 @@ class _Check:
 
     def strays(self) -> list[str]:
         sealed = {name for seal in self.seals for name in seal.logs} | set(self.last.files if self.last else ())
+        sealed |= {name.partition("/")[0] for name in sealed if name.startswith(layout.APPENDED)}
         for step in self.chain.keys() & self.present:
             sealed |= {f"{CHECKPOINTS}/{layout.step_name(step)}/{name}" for name in self.chain[step].files}
         names = [path.name for path in self.run.iterdir() if path.name not in layout.UNSEALED]

@@ -205,11 +205,11 @@ class Estimate:
 
 
 def inspect_memory(plan: Plan, demand: Demand) -> Json:
-    """For the workers of a recipe's Slurm job, or else for one on this machine."""
+    """For the fewest workers of a recipe's Slurm job, or else for one on this machine."""
     use_cpu = plan.recipe.training.use_cpu
     if slurm := plan.recipe.slurm:
         device = torch.device("cuda" if slurm.gpus_per_node and not use_cpu else "cpu")
-        return Estimate(plan, demand, device, slurm.workers).report(None)
+        return Estimate(plan, demand, device, slurm.worker_counts[0]).report(None)
     device = choose_device(use_cpu)
     return Estimate(plan, demand, device, 1).report(device_room(device))
 

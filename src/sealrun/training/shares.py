@@ -4,7 +4,7 @@ import torch
 
 from sealrun.errors import counted
 from sealrun.plans.recipe import Recipe
-from sealrun.plans.shares import exemption
+from sealrun.plans.shares import exemption, most_workers
 from sealrun.runs.interfaces import Choices, Notify
 from sealrun.storage import Json
 from sealrun.training.workers import Workers
@@ -13,7 +13,8 @@ from sealrun.training.workers import Workers
 def settle_shares(recipe: Recipe, workers: Workers, earlier: Choices | None, notify: Notify) -> Json:
     """Sets the workers up as the last start was, unless that cannot be. Returns its part of the run's choices."""
     asked, earlier = recipe.runtime.shares, earlier or Choices()
-    wanted = (earlier.shares if asked in (None, earlier.shares_asked) else None) or asked or workers.size
+    usual = max(workers.size, most_workers(recipe))
+    wanted = (earlier.shares if asked in (None, earlier.shares_asked) else None) or asked or usual
     exempt = exemption(recipe)
     workers.shares = workers.size if exempt else max(wanted, workers.size)
     if exempt and (workers.size > 1 or asked):

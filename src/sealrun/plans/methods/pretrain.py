@@ -35,7 +35,8 @@ class Pretrain(Method):
     def check(self, global_batch_size: int) -> None:
         recipe = self.recipe
         if recipe.decentralized and recipe.slurm:
-            recipe.decentralized.models_per_rank(recipe.slurm.workers)
+            for workers in recipe.slurm.worker_counts:
+                recipe.decentralized.models_per_rank(workers)
         if recipe.decentralized and recipe.runtime.gradient_dtype != "float32":
             raise InputError("runtime.gradient_dtype has no use with decentralized, which sends weights. Remove it.")
         if global_batch_size % self.models:
