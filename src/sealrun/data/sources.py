@@ -33,8 +33,8 @@ def _local_files(name: str) -> list[Path]:
             return [path]
         if (path / "manifest.json").is_file():
             raise InputError(
-                f"{path} is a manifest, which cannot be one of several files. To mix manifests, write each as a "
-                "source: [{path: A}, {path: B}]."
+                f"{path} is a manifest, which a recipe takes only as a whole dataset or source. Name its shards here, "
+                "or to mix manifests write each as a source: [{path: A}, {path: B}]."
             )
         if path.is_dir():
             raise InputError(f'{path} is a folder. Name its files, as in "{path.name}/*.jsonl".')
