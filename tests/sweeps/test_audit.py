@@ -263,8 +263,8 @@ def test_a_run_must_train_on_the_tokens_that_were_planned(tmp_path, monkeypatch)
 
 
 def test_data_that_changed_between_two_plans_is_caught(tmp_path, monkeypatch):
-    def plan_and_change(recipe, plan=planning.plan_recipe):
-        planned = plan(recipe)
+    def plan_and_change(recipe, plan=planning.plan_recipe, **options):
+        planned = plan(recipe, **options)
         write_rows(tmp_path / "train.jsonl", sums(11))
         return planned
 

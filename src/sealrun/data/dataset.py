@@ -65,9 +65,9 @@ class Dataset(ABC, Generic[R]):
         return self.manifest is not None
 
     @property
-    @abstractmethod
     def seconds(self) -> float:
         """Of its audio."""
+        return 0.0
 
     @property
     @abstractmethod
