@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 from support.in_process import command
-from support.recipes import grpo_recipe, read_lines, training_lines, write_recipe
+from support.recipes import grpo_recipe, read_lines, training_lines, write_recipe, write_rows
 from support.steppers import contents, events, steps_kept
 
 import sealrun
 from sealrun.operations import extension, planning, training
+from sealrun.operations.steps import step_model
 from sealrun.plans.inputs import locate
 from sealrun.runs.chain import each_seal
 from sealrun.runs.lock import Hold
@@ -20,6 +21,12 @@ CONSTANT = {"lr_scheduler_type": "constant"}
 def train(recipe, *flags, status=0, **keys):
     sets = [f"--set={key.replace('__', '.')}={value}" for key, value in keys.items()]
     return command("train", recipe, *flags, *sets, "--json", status=status)
+
+
+def best_comes_early(folder):
+    write_rows(folder / "dev.jsonl", [{"prompt": "1+1", "completion": "quite another answer, and a long one"}])
+    evaluation = {"dataset": "dev.jsonl", "every_steps": 1, "final_model": "best"}
+    return write_recipe(folder, evaluation=evaluation, lora=None)
 
 
 def verified(run):
@@ -93,7 +100,7 @@ class Killed(BaseException):
 def test_a_kill_during_the_handover_loses_nothing(tmp_path, monkeypatch, name):
     whole = train(write_recipe(tmp_path, "whole", training=CONSTANT | {"max_steps": 6})).json
     recipe, write = write_recipe(tmp_path, training=CONSTANT), Hold.write
-    train(recipe)
+    short = train(recipe).json
 
     def and_die(hold, target, content):
         write(hold, target, content)
@@ -105,6 +112,8 @@ def test_a_kill_during_the_handover_loses_nothing(tmp_path, monkeypatch, name):
         train(recipe, "--extend", training__max_steps=6)
     assert train(recipe, "--extend", training__max_steps=6).json["weights_sha256"] == whole["weights_sha256"]
     assert verified(tmp_path / "run") and not events(tmp_path / "run", "fallback")
+    before = planning.plan(tmp_path / "run").extends[0]
+    assert (before.model_step, before.weights_sha256) == (4, short["weights_sha256"])
 
 
 def test_the_remote_copy_follows_an_extension_and_restores_it(tmp_path):
@@ -134,6 +143,73 @@ def test_an_extension_that_is_refused_leaves_the_run_finished(tmp_path, monkeypa
     assert contents(run) == before
     command("prune", run)
     assert f"`model: {run}`" in train(recipe, "--extend", training__max_steps=8, status=2).stderr
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 4}])
+def test_what_was_trained_from_a_run_outlasts_its_extension_and_its_pruning(tmp_path, lora):
+    recipe, parent, child = write_recipe(tmp_path, "parent", lora=lora), tmp_path / "parent", tmp_path / "run"
+    train(recipe)
+    whole, own = (write_recipe(tmp_path, name, model=str(parent)) for name in ("whole", "run"))
+    wanted, rows = train(whole).json["weights_sha256"], ["--data", tmp_path / "train.jsonl", "--json"]
+    loss = command("eval", tmp_path / "whole", *rows).json["loss"]
+    training.train(planning.plan(own), pause_after=1)
+    training.train(extension.extended(planning.plan(recipe, {"training.max_steps": 6})), pause_after=5)
+    training.train(planning.plan(own), pause_after=2)
+    train(recipe, training__max_steps=6)
+    command("prune", parent)
+    assert train(child).json["weights_sha256"] == wanted and sealrun.verify(child, replay=True)["ok"]
+    assert command("eval", tmp_path / "whole", *rows).json["loss"] == loss
+    longer = train(own, "--extend", training__max_steps=5).json
+    assert train(own, training__max_steps=5).json == longer
+    command("prune", parent, "--all")
+    assert not list(parent.glob("quarantine/**/*.safetensors"))
+
+
+def test_a_saved_plan_that_extended_a_run_also_resumes_it(tmp_path):
+    recipe, saved = write_recipe(tmp_path), tmp_path / "longer.json"
+    train(recipe)
+    command("plan", recipe, "--set=training.max_steps=6", "--out", saved)
+    planned = extension.extended(planning.plan(saved))
+    training.train(planned, pause_after=5)
+    assert train(saved, "--extend", f"--go={planned.plan_id}").json == train(saved).json
+
+
+def test_a_copy_that_is_further_on_is_not_replaced_by_an_extension(tmp_path):
+    recipe, run, stale = write_recipe(tmp_path, checkpoint={"remote": "./copy"}), tmp_path / "run", tmp_path / "stale"
+
+    def go_back():
+        shutil.rmtree(run)
+        shutil.copytree(stale, run)
+
+    training.train(planning.plan(recipe), pause_after=2)
+    shutil.copytree(run, stale)
+    train(recipe)
+    go_back()
+    assert "at its earlier length first" in train(recipe, "--extend", training__max_steps=6, status=2).stderr
+    train(recipe)
+    longer = train(recipe, "--extend", training__max_steps=6).json
+    go_back()
+    assert "the recipe that made the copy" in train(recipe, "--extend", training__max_steps=8, status=2).stderr
+    assert train(recipe, "--extend", training__max_steps=6).json == longer and verified(run)
+
+
+def test_the_best_model_is_never_given_up_for_an_extension(tmp_path):
+    recipe, run = best_comes_early(tmp_path), tmp_path / "run"
+    assert train(recipe).json["model_step"] < 4
+    assert command("prune", run, "--keep=last", "--json").json["extensible"]
+    assert not command("prune", run, "--json").json["extensible"]
+    before = contents(run)
+    assert f"`model: {run}`" in train(recipe, "--extend", training__max_steps=5, status=2).stderr
+    assert contents(run) == before
+
+
+def test_an_extension_records_a_change_in_how_the_run_computes(tmp_path):
+    recipe = write_recipe(tmp_path, training=CONSTANT)
+    train(recipe)
+    changed = {"training__max_steps": 5, "training__gradient_checkpointing": "true"}
+    longer = train(recipe, "--extend", **changed).json
+    assert longer["execution"]["gradient_checkpointing"] and train(recipe, **changed).json == longer
+    assert "training.max_steps: 4\n" in (step_model(f"{tmp_path}/run@4").folder / "README.md").read_text()
 
 
 def test_a_stage_that_is_over_cannot_grow_and_the_last_one_can(tmp_path):

@@ -28,6 +28,7 @@ def scored():
         ({}, ["--all"], []),
         ({}, ["--all", "--keep=last", "--keep=6"], [6, 10]),
         ({"finish_with_best": True}, [], [10]),
+        ({"finish_with_best": True}, ["--keep=last"], [2, 10]),
         ({"save_model": False}, [], [2, 10]),
         ({"stages": [3, 7]}, [], [2, 3]),
     ],

@@ -21,7 +21,7 @@ def prune(
         list[str] | None, typer.Option(metavar="STEP", help="Keep this checkpoint too: a step, best or last.")
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also remove the best checkpoint and the ends of stages.")
+        bool, typer.Option("--all", help="Also remove the best checkpoint, the ends of stages and earlier models.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
     as_json: JsonFlag = False,
@@ -46,4 +46,4 @@ def _describe(result: Json, dry_run: bool) -> Iterator[str]:
         )
     yield from (f"  step {each['step']:,} stays: {each['reason']}" for each in result["kept"])
     if removed and not result["extensible"]:
-        yield "Without its last checkpoint a run cannot be extended." + (" --keep last keeps it." if dry_run else "")
+        yield "The run can then no longer be extended." + (" --keep last keeps what that needs." if dry_run else "")

@@ -1,15 +1,22 @@
 """Plans a longer run that goes on from the one in its folder."""
 
+from contextlib import suppress
+
 from sealrun.errors import InputError
-from sealrun.plans.continuation import changed_keys, growth, remedy
+from sealrun.hosts.places import open_store
+from sealrun.hosts.select import copied_plan
+from sealrun.hosts.snapshots import sealed_steps
+from sealrun.plans.continuation import changed_keys, continued, growth, remedy, with_past
 from sealrun.plans.difference import differences
 from sealrun.plans.inputs import locate
 from sealrun.plans.plan import Plan, Predecessor, Stretch
 from sealrun.runs import resume
+from sealrun.runs.chain import own_checkpoint
+from sealrun.runs.extending import replaced_result
 from sealrun.runs.layout import is_run
 from sealrun.runs.originals import plan_of
 from sealrun.runs.results import is_completed
-from sealrun.runs.seals import CheckpointSeal
+from sealrun.runs.seals import CheckpointSeal, Damaged
 from sealrun.runs.verify import require_finished
 from sealrun.training.schedule import is_evaluated, rate_factor
 
@@ -33,8 +40,16 @@ def extended(plan: Plan) -> Plan:
     if (earlier := plan_of(run)).plan_id == plan.plan_id:
         return plan
     _require_extensible(earlier, plan)
+    copy = copied_plan(run, plan.recipe.checkpoint.remote)
+    if copy and (same := continued(plan, copy)).plan_id == copy.plan_id:  # it was extended on another machine
+        return same
     head = _newest_checkpoint(earlier, plan)
-    step, result = head.step if head else 0, require_finished(run) if is_completed(run) else None
+    step = head.step if head else 0
+    if copy:
+        _require_caught_up(earlier, plan, copy, step)
+    result = require_finished(run) if is_completed(run) else replaced_result(run, earlier.plan_id)
+    if result and result.model_step not in (None, step):
+        _require_best(earlier, result.model_step or 0)
     before = Predecessor(
         plan_id=earlier.plan_id,
         definition=earlier.definition,
@@ -43,10 +58,9 @@ def extended(plan: Plan) -> Plan:
         model_step=result.model_step if result else None,
         weights_sha256=result.weights_sha256 if result else None,
     )
-    stretches = earlier.details.stretches or []
-    longer = plan.after(stretches, extends=[*earlier.extends, before])
+    longer = with_past(plan, earlier).model_copy(update={"extends": [*earlier.extends, before]})
     if step and not _has_same_past(earlier, longer, step):
-        longer = longer.after([*stretches, _stretch(earlier, plan, step)])
+        longer = longer.after([*(earlier.details.stretches or ()), _stretch(earlier, plan, step)])
     return longer.model_copy(update={"notes": [*plan.notes, *_notes(earlier, longer, step)]})
 
 
@@ -98,6 +112,34 @@ def _newest_checkpoint(earlier: Plan, plan: Plan) -> CheckpointSeal | None:
                 f"{earlier.stages[stage].name} or a later one."
             )
     return found.seal
+
+
+def _require_caught_up(earlier: Plan, plan: Plan, copy: Plan, step: int) -> None:
+    """An extension from an older step would replace what the copy holds beyond it."""
+    run, copied = plan.folder, 0
+    with suppress(Exception):  # whatever is wrong with a store is left for the restore to report
+        copied = max(sealed_steps(open_store(str(plan.recipe.checkpoint.remote), run).names()), default=0)
+    if copied > step:
+        raise InputError(
+            f"{run} is at step {step:,}, and its remote copy at step {copied:,}, so it was not extended.\n"
+            + (
+                "Train it at its earlier length first, which brings that step back."
+                if copy.plan_id == earlier.plan_id
+                else f"Move {run} away and train the recipe that made the copy, which brings that step back."
+            )
+        )
+
+
+def _require_best(earlier: Plan, step: int) -> None:
+    """The longer run may find no better one, and must then write that model again."""
+    run = earlier.folder
+    try:
+        own_checkpoint(run, earlier.plan_id, step)
+    except Damaged as damage:
+        raise InputError(
+            f"{run} cannot be extended, since its model is that of step {step:,}, whose checkpoint is not whole "
+            f"({damage}).\nTrain from its weights with `model: {run}` and another output_dir."
+        ) from None
 
 
 def _has_same_past(earlier: Plan, longer: Plan, step: int) -> bool:

@@ -10,15 +10,15 @@ from sealrun.hosts.select import copied_plan
 from sealrun.hosts.trials import hyperparameters
 from sealrun.operations.starts import start_folder, with_model, with_own_start
 from sealrun.operations.steps import refuse_checkpoint
+from sealrun.plans.continuation import continued
 from sealrun.plans.documents import Overrides, override, read_document, validate
-from sealrun.plans.pins import stands_for_its_model
+from sealrun.plans.pins import replaced_model, stands_for_its_model
 from sealrun.plans.plan import Plan, read_plan
 from sealrun.plans.planner import make_plan
 from sealrun.plans.recipe import Recipe
 from sealrun.runs.layout import MODEL, is_run
 from sealrun.runs.originals import owner, plan_of
 from sealrun.runs.verify import require_model
-from sealrun.settings import split_step
 from sealrun.storage import Json
 
 _FIRST_LENGTH = 10
@@ -52,7 +52,11 @@ def plan(
     if ask_stores and hyperparameters():
         raise InputError(f"{path} is a saved plan, which hyperparameters cannot change. Give the recipe instead.")
     saved = plan_of(path) if path.is_dir() else read_plan(path)
-    return with_own_start(saved) if ask_stores else saved
+    if not ask_stores:
+        return saved
+    # Its run may have been extended to it, and only the run's own plan says from where.
+    earlier = _own_plan(saved.folder) or copied_plan(saved.folder, saved.recipe.checkpoint.remote)
+    return with_own_start(continued(saved, earlier) if earlier else saved)
 
 
 def plan_recipe(
@@ -65,24 +69,25 @@ def plan_recipe(
     keep_start: bool = True,
 ) -> Plan:
     """RUN@best and RUN@last mean the step that they meant in the recipe's own run, or in a plan `beside` it."""
-    if split_step(recipe.model.name or ""):
-        if earlier is None and is_run(Path(recipe.output_dir)):
-            with suppress(InputError):
-                earlier = plan_of(Path(recipe.output_dir))
-        if start := start_folder(recipe, [*filter(None, [earlier]), *beside], keep=keep_start):
-            planned = plan_recipe(with_model(recipe, start), path=path, workers=workers, earlier=earlier)
-            return planned.model_copy(update={"recipe": planned.recipe.model_copy(update={"model": recipe.model})})
-    if recipe.model.name:
+    folder = Path(recipe.output_dir)
+    earlier = earlier or _own_plan(folder)
+    if start := start_folder(recipe, [*filter(None, [earlier]), *beside], keep=keep_start):
+        planned = plan_recipe(with_model(recipe, start), path=path, workers=workers, earlier=earlier)
+        return planned.model_copy(update={"recipe": planned.recipe.model_copy(update={"model": recipe.model})})
+    if recipe.model.name and not replaced_model(recipe.model.name, earlier.model if earlier else None):
         require_whole(recipe.model.name)
-    if earlier is None and is_run(folder := Path(recipe.output_dir)):
-        try:
-            earlier = plan_of(folder)
-        except InputError:  # the start writes it again, if the recipe still gives its id
-            today = make_plan(recipe, path=path, workers=workers)
-            if today.plan_id == owner(folder):
-                return today
-            earlier = _with_first_defaults(today)
+    if earlier is None and is_run(folder):  # the start writes its plan again, if the recipe still gives that id
+        today = make_plan(recipe, path=path, workers=workers)
+        if today.plan_id == owner(folder):
+            return today
+        earlier = _with_first_defaults(today)
     return make_plan(recipe, path=path, workers=workers, earlier=earlier)
+
+
+def _own_plan(folder: Path) -> Plan | None:
+    with suppress(InputError):
+        return plan_of(folder) if is_run(folder) else None
+    return None
 
 
 def _with_first_defaults(plan: Plan) -> Plan:

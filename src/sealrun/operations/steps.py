@@ -115,7 +115,7 @@ def _model_of(run: Path, choice: str, apart: bool) -> StepModel:
     is_kept = step in _kept(run)
     if step == _final_step(run) and not (apart and plan and is_kept):
         final = require_model(run)
-        model = StepModel(run, step, run / layout.MODEL, plan)
+        model = StepModel(run, step, run / layout.MODEL, plan and plan.model_copy(update={"total_updates": step}))
         return _cached(model, final, partial(_copy, model)) if apart and plan else model
     if not is_kept:
         if not choice.isdecimal() and seals.keys() != {seal.step for seal in each_seal(run)}:
@@ -125,8 +125,17 @@ def _model_of(run: Path, choice: str, apart: bool) -> StepModel:
     seal = _checked(run, step, plan.plan_id if plan else stored["plan_id"])
     if plan is None:
         return StepModel(run, step, layout.checkpoint_path(run, step), None)
-    plan = plan.model_copy(update={"plan_id": seal.plan_id, "total_updates": step})
+    plan = _as_it_was(plan, seal)
     return _cached(StepModel(run, step, run, plan), seal, partial(_write, run, plan, seal))
+
+
+def _as_it_was(plan: Plan, seal: CheckpointSeal) -> Plan:
+    """So that the model's card shows the plan that made it, and no later extension."""
+    changes: Json = {"plan_id": seal.plan_id, "total_updates": seal.step}
+    for place, earlier in enumerate(plan.extends):
+        if earlier.plan_id == seal.plan_id:
+            changes |= {"definition": earlier.definition, "extends": plan.extends[:place]}
+    return plan.model_copy(update=changes)
 
 
 def _cached(model: StepModel, seal: Seal, write: Callable[[Path], None]) -> StepModel:

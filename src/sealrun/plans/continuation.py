@@ -24,11 +24,16 @@ def adjustable(recipe: Recipe) -> Json:
 
 def continued(plan: Plan, earlier: Plan) -> Plan:
     """`plan` under the id of `earlier`, if the run of that one can simply go on with it. Otherwise as it is."""
+    same = with_past(plan, earlier)
+    return same if same.plan_id == earlier.plan_id else plan
+
+
+def with_past(plan: Plan, earlier: Plan) -> Plan:
+    """`plan`, with the extensions and the first settings that the run of `earlier` has had."""
     now = adjustable(plan.recipe)
     then = adjustable(earlier.recipe) | earlier.first_values
     first_values = {key: value for key, value in then.items() if now.get(key, value) != value}
-    same = plan.after(earlier.details.stretches, first_values=first_values, extends=earlier.extends)
-    return same if same.plan_id == earlier.plan_id else plan
+    return plan.after(earlier.details.stretches, first_values=first_values, extends=earlier.extends)
 
 
 def changed_keys(old: Json, new: Json) -> set[str]:

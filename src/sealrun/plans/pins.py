@@ -1,7 +1,7 @@
 """Pins a model to a Hub commit or to file hashes, and checks later that it still is that."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -43,13 +43,13 @@ class Pin(Section):
         if self.commit:
             yield hub.fetch(self.name, self.commit, patterns, kind="model", allow_download=self.allow_download)
             return
-        folder = Path(self.name)
+        pinned = {name: digest for name, digest in self.files.items() if _matches(name, patterns)}
+        folder = _where_kept(Path(self.name), pinned)
         before = _stamps(folder, patterns)
         try:
             yield folder
         finally:  # also after a failure, which a changed file explains best
             found = {name: hash_file(folder / name) for name in _stamps(folder, patterns)}
-            pinned = {name: digest for name, digest in self.files.items() if _matches(name, patterns)}
             changed = set(found.items()) ^ set(pinned.items())
             touched = set(before.items()) ^ set(_stamps(folder, patterns).items())
             if names := sorted({name for name, _ in [*changed, *touched]}):
@@ -121,8 +121,8 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
         assert tokenizer is not None
         return ModelPin(config=settings.config, tokenizer=tokenizer)
 
-    name = str(earlier.folder) if earlier and split_step(settings.name) else _model_folder(settings.name)
-    named = pin(name, settings.revision, everything)
+    settled = earlier.folder if earlier and split_step(settings.name) else replaced_model(settings.name, earlier)
+    named = pin(str(settled or _model_folder(settings.name)), settings.revision, everything)
     origin_file = Path(named.name, ORIGIN_FILE)
     origin = read_stored(Origin, origin_file, FORMAT) if not named.commit and origin_file.exists() else None
     if _ADAPTER_CONFIG not in named.files:
@@ -135,7 +135,8 @@ def pin_model(settings: ModelSettings, earlier: ModelPin | None = None) -> Model
         raise InputError(f"{named.name} is not a LoRA adapter with a named base. Merge it into its base with PEFT.")
     base_name, revision = config.pop("base_model_name_or_path"), config.pop("revision", None)
     if origin and Path(base_name).is_absolute():
-        base_name = str(local_input(base_name, Path(named.name), origin))
+        place = local_input(base_name, Path(named.name), origin)
+        base_name = str(_where_kept(place, (origin.base or {}).get("files", {})))
     base = pin(base_name, revision, everything)
     quantization = settings.quantization or (origin.quantization if origin else None)
     _require_weights(base, quantization)
@@ -204,6 +205,29 @@ def stands_for_its_model(folder: Path) -> bool:
     if any(folder.glob("seals/step-*.json")):
         return True
     return (folder / "plan.json").exists() and not (folder / "config.json").exists()
+
+
+def replaced_model(name: str, earlier: ModelPin | None) -> Path | None:
+    """Where the model that `earlier` took from the run `name` lies, if that run has been extended since."""
+    run, pin = Path(name.removesuffix("/model")), earlier and (earlier.adapter or earlier.weights)
+    if not (pin and Path(pin.name).is_relative_to(run)):
+        return None
+    place = _where_kept(Path(pin.name), pin.files)
+    return place if place in _earlier_models(run) else None
+
+
+def _earlier_models(run: Path) -> list[Path]:
+    return sorted(run.glob("quarantine/*/model*"))
+
+
+def _where_kept(folder: Path, files: Mapping[str, str]) -> Path:
+    """`folder`, unless it is a run's model/ and an extension has set the one with those hashes aside."""
+
+    def holds_them(place: Path) -> bool:
+        return place.is_dir() and all((place / n).is_file() and hash_file(place / n) == files[n] for n in files)
+
+    earlier = _earlier_models(folder.parent) if folder.name == "model" else []
+    return next(filter(holds_them, [folder, *earlier]), folder) if earlier else folder
 
 
 def _model_folder(name: str) -> str:

@@ -45,7 +45,7 @@ def _prune(hold: Hold, wish: Wish) -> Json:
         raise SealrunError("\n".join(["\n  ".join(lines), *remedies(run, found.problems)]))
     seals, kept = sealed_chain(run, found.plan_id, found.checkpoints), _kept(run, found, wish)
     gone = [seal for step, seal in seals.items() if step not in kept]
-    leftovers = [*resume.litter(run), *_quarantined_weights(run)]
+    leftovers = [*resume.litter(run), *_quarantined_weights(run, wish)]
     freed = sum(digest.size for seal in gone for digest in seal.files.values())
     freed += sum(file.lstat().st_size for path in leftovers for file in layout.files_in(path))
     steps = [seal.step for seal in gone]
@@ -67,7 +67,7 @@ def _prune(hold: Hold, wish: Wish) -> Json:
         "removed": steps,
         "kept": [{"step": step, "reason": reason} for step, reason in sorted(kept.items())],
         "freed_bytes": freed,
-        "extensible": found.steps in kept or not found.finished,
+        "extensible": not found.finished or kept.keys() >= {found.steps, _model_step(run, found)},
     }
 
 
@@ -93,15 +93,24 @@ def _kept(run: Path, found: Verification, wish: Wish) -> dict[int, str]:
             raise InputError(f'{run} has no checkpoint "{name}" to keep, so nothing was removed. Its steps: {held}.')
         assert step is not None
         kept.setdefault(step, "you asked for it")
+        if final and step == found.steps:
+            kept.setdefault(_model_step(run, found), "an extension needs the best too")
     return {step: reason for step, reason in kept.items() if step in found.checkpoints}
 
 
-def _quarantined_weights(run: Path) -> list[Path]:
+def _model_step(run: Path, found: Verification) -> int:
+    result = read_result(run)
+    return (result.model_step if result else None) or found.steps
+
+
+def _quarantined_weights(run: Path, wish: Wish) -> list[Path]:
     """Files there that bear the names of sealed ones. Logs and records stay, as does whatever a user had put in."""
     quarantine, files = run / layout.QUARANTINE, list[Path]()
     names = {name for seal in each_seal(run) for name in seal.files}
+    # A model from before an extension may be the start of another run, or the base of an adapter.
+    earlier = () if wish.everything else Job(known_plan(run), run, {}).extends
     for start in [] if quarantine.is_symlink() else quarantine.glob("*"):
         files += [folder / name for folder in start.glob(f"{layout.CHECKPOINTS}/step-*") for name in names]
-        final = readable(FinalSeal, run, start / layout.SEAL)
-        files += [start / name for name in (final.files if final else ()) if name.startswith(f"{layout.MODEL}/")]
+        if (final := readable(FinalSeal, run, start / layout.SEAL)) and final.plan_id not in earlier:
+            files += [start / name for name in final.files if name.startswith(f"{layout.MODEL}/")]
     return [file for file in files if file.is_file() and file.resolve().is_relative_to(run.resolve())]
