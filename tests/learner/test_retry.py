@@ -7,6 +7,7 @@ from support.processes import sealrun
 from sealrun.errors import InputError
 from sealrun.learner import commands
 from sealrun.learner.history import History
+from sealrun.reports.learner import learner_page
 
 
 def with_rate(learner, rate):
@@ -34,6 +35,7 @@ def test_a_retry_trains_on_the_same_rows_and_is_a_new_decision_on_new_rows(estab
     assert (status["risk"]["decisions"], status["rows"]["fresh"], status["rounds"][2]["retries"]) == (2, 20, 1)
     assert f"{status['batches'][1]['parts']['train']} new rows" in learner.run("no_op")["reason"]
     assert "training, retry of 1" in sealrun("learner", "status", learner.file).stdout
+    assert learner_page(learner.file)[0].count("2, retry of 1") == 2
 
 
 def test_a_batch_that_a_bad_recipe_got_set_aside_is_tried_again_and_cleared(promoted):
@@ -74,7 +76,9 @@ def test_the_status_shows_a_rollback_until_it_is_undone(promoted):
     status, text = promoted.status(), sealrun("learner", "status", promoted.file).stdout
     assert [round["rolled_back"] for round in status["rounds"]] == [False, True]
     assert "Rolled back from round 1 to round 0" in text and "promoted, rolled back" in text
+    assert all(words in learner_page(promoted.file)[0] for words in ("promoted, rolled back", "test, rolled back"))
     commands.rollback(promoted.file, 1)
+    assert "rolled back" not in learner_page(promoted.file)[0]
     status = promoted.status()
     assert [(each["from_round"], each["round"]) for each in status["rollbacks"]] == [(1, 0), (0, 1)]
     assert not any(round["rolled_back"] for round in status["rounds"])

@@ -199,3 +199,13 @@ def test_charts_follow_from_the_names_of_the_metrics():
         ("accuracy", ["accuracy", "eval_accuracy"]),
         ("margin", ["margin"]),
     ]
+
+
+def test_mixtures_beside_a_plain_run_show_their_files_and_weights(tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"question": f"ask {n}", "answer": "yes"} for n in range(9)])
+    write_rows(tmp_path / "b.jsonl", sums(9))
+    first = {"path": "a.jsonl", "weight": 3, "columns": {"prompt": "question", "completion": "answer"}}
+    make_run(tmp_path, "mixed", dataset=[first, {"path": "b.jsonl", "weight": 1}])
+    make_run(tmp_path, "plain")
+    said = command("status", tmp_path / "runs").stdout
+    assert "a.jsonl 3.0; b.jsonl 1.0" in line_of("mixed", said) and "from a.jsonl and 1 more" in said

@@ -72,13 +72,15 @@ def _scores(history: History) -> list[Block]:
         return Series(label, x, y, low, high) if joined and len(low) == len(x) else Series(label, x, y, joined=joined)
 
     models = [round for round in history.rounds if round.kind != "monitor" and round.conclusion]
-    champions = [round for round in models if history.outcome(round) in ("established", "promoted")]
+    undone = [round for round in models if round.sequence in history.rolled_back]
+    champions = [each for each in models if history.outcome(each) in ("established", "promoted") and each not in undone]
     lines = [series(f"{part}, champions", part, champions) for part in ("test", "sanity")]
-    lines.append(series("test, not promoted", "test", [each for each in models if each not in champions], joined=False))
+    others = {"not promoted": [each for each in models if each not in champions + undone], "rolled back": undone}
+    lines += [series(f"test, {label}", "test", rounds, joined=False) for label, rounds in others.items() if rounds]
     parts = ("dev", "test", "sanity", "fresh")
     cells = (
-        [round.id, round.number, _words(history.outcome(round)), round.candidate]
-        + [mean and mean.score for mean in map(round.scores.get, parts)]
+        [round.id, _number(round), _outcome(round, history), round.candidate]
+        + [mean.score if mean else None for mean in map(round.scores.get, parts)]
         for round in history.rounds
     )
     header = ["Id", "Round", "Outcome", "Candidate", *map(str.capitalize, parts)]
@@ -89,10 +91,10 @@ def _decisions(history: History) -> list[Block]:
     gains, cells = [], []
     for round in history.rounds:
         if found := round.find("decide", Judgement):
-            outcome, reason = _words(history.outcome(round)), (round.conclusion or found).reason
+            outcome, reason = _outcome(round, history), (round.conclusion or found).reason
             gains.append(Estimate(f"round {round.number}: {outcome}", found.gain, found.low, found.high))
             figures = [found.rows, found.candidate, found.champion, found.gain, interval(found.low, found.high)]
-            cells.append([round.number, *figures, found.p_value, found.alpha, outcome, reason])
+            cells.append([_number(round), *figures, found.p_value, found.alpha, outcome, reason])
     header = ["Round", "Fresh rows", "Candidate", "Champion", "Gain", "95% interval", "p", "Needed"]
     header += ["Outcome", "Reason"]
     return [interval_chart("Gain on the fresh holdout", "candidate − champion", gains), table(header, cells)]
@@ -133,7 +135,15 @@ def _receipts(round: Round, history: History) -> Block:
         for each in round.in_order
     )
     receipts = table(["Step", "Outcome", "Time", "Tokens", "Receipt", "Problem"], cells)
-    return folded(f"{round.id}: {_words(history.outcome(round))}", paragraph(round.reason), receipts)
+    return folded(f"{round.id}: {_outcome(round, history)}", paragraph(round.reason), receipts)
+
+
+def _number(round: Round) -> float | str:
+    return f"{round.number}, retry of {round.retries}" if round.retries else round.number
+
+
+def _outcome(round: Round, history: History) -> str:
+    return _words(history.outcome(round)) + (", rolled back" if round.sequence in history.rolled_back else "")
 
 
 def _words(name: str) -> str:

@@ -117,7 +117,10 @@ def _settings(found: Overview) -> tuple[_Columns, list[str]]:
 def _setting(value: Any) -> str:
     """A long value is cut, and gets a hash so that two of them still look different."""
     if value and is_numbered(value):
-        value = "; ".join(" ".join(spell(each) for each in item.values() if each) for item in value)
+        leads = [key for key in ("path", "hub", "weight") if key in value[0]]  # of a mixture, so that a cut spares them
+        heads = ([item[key] for key in leads if item.get(key)] for item in value)
+        tails = ([each for key, each in item.items() if each and key not in leads] for item in value)
+        value = "; ".join(" ".join(map(spell, part)) for part in (*heads, *tails) if part)
     spelt = " ".join(spell(value).split())
     return (
         spelt

@@ -59,7 +59,7 @@ def _rows(run: Measured) -> str:
 
 def _files(run: Measured) -> str:
     files = list(run.plan.evaluation.files) if run.plan and run.plan.evaluation else []
-    return f" from {Path(files[0]).name}" if files else ""
+    return f" from {Path(files[0]).name}" + (f" and {len(files) - 1:,} more" if files[1:] else "") if files else ""
 
 
 def _how(run: Measured, metric: str) -> str:
