@@ -204,3 +204,23 @@ def test_generate_takes_one_prompt_or_several():
 def test_the_version_is_the_projects():
     version = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
     assert sealrun.__version__ == version and command("--version").stdout == f"sealrun {version}\n"
+
+
+def test_a_table_is_not_taken_for_prompts_nor_a_plan_for_a_recipe():
+    for table in (pandas.DataFrame(ROWS), ROWS[0]):
+        with pytest.raises(sealrun.InputError, match="one column"):
+            sealrun.generate(shared_tiny_model(), table)
+    with pytest.raises(sealrun.InputError, match="is a plan"):
+        sealrun.train(sealrun.plan(recipe()))
+
+
+@pytest.mark.parametrize("start", [["init", "--model"], ["eval"]])
+def test_a_second_data_file_is_not_passed_over_in_silence(start):
+    first, second = write_rows(Path("a.jsonl"), ROWS), write_rows(Path("b.jsonl"), HELD)
+    assert "takes one file" in command(*start, shared_tiny_model(), "--data", first, "--data", second, status=2).stderr
+
+
+def test_a_mixture_names_given_rows_without_their_temporary_folder():
+    dataset = [{"path": ROWS}, {"path": write_rows(Path("b.jsonl"), HELD)}]
+    first, second = (source["name"] for source in sealrun.plan(recipe(dataset=dataset))["stages"][0]["sources"])
+    assert first.startswith("dataset.0.path-") and second == "b.jsonl"

@@ -15,6 +15,16 @@ ColumnOption = Annotated[
 DownloadFlag = Annotated[bool, typer.Option("--allow-download", help="Fetch a model from the Hub if need be.")]
 
 
+def one_file(given: list[str]) -> str:
+    """The parser would keep the last of several, and say nothing."""
+    if given[1:]:
+        raise InputError(
+            "--data takes one file, or a glob in quotes. To train on files that have different columns, give one "
+            "here, and then list them all in the recipe: dataset: [{path: A}, {path: B, columns: {...}}]."
+        )
+    return given[0]
+
+
 def data_overrides(tools: str | None, system: str | None, columns: list[str] | None, texts: list[str] | None) -> Json:
     """An empty --tools or --system takes away the one that a model was trained with."""
     from sealrun.plans.documents import parse_override

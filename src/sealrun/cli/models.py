@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sealrun.cli.chat import converse
-from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
+from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides, one_file
 from sealrun.cli.evaluation_output import describe_evaluation
 from sealrun.cli.output import JsonFlag, SetOption, say, say_notes, show
 from sealrun.errors import InputError
@@ -28,7 +28,9 @@ SeedOption = Annotated[int, typer.Option(help="Decides the draws, above temperat
 @commands.command("eval")
 def evaluate(
     model: ModelArgument,
-    data: Annotated[str, typer.Option(metavar="FILE", help="Held-out rows or plain text: a file or a glob.")],
+    files: Annotated[
+        list[str], typer.Option("--data", metavar="FILE", help="Held-out rows or plain text: a file or a glob.")
+    ],
     scorer: Annotated[
         str | None, typer.Option(metavar="NAME", help="exact, tool_call, number, wer or file.py:function.")
     ] = None,
@@ -52,7 +54,7 @@ def evaluate(
     """Measure a model's held-out loss and score, alone or against another."""
     from sealrun.operations import evaluation
 
-    changes = data_overrides(tools, system, column, overrides)
+    changes, data = data_overrides(tools, system, column, overrides), one_file(files)
     arguments = [scorer, against, changes, max_rows, max_new_tokens, *filter(None, [max_length, reference])]
     result = evaluation.evaluate(
         model,

@@ -182,4 +182,4 @@ def _describe_result(result: Json, folder: Path | None = None) -> Iterator[str]:
         facts["weights"] = result["weights_sha256"]
         if folder and (folder / "model").is_dir():
             facts["model"] = str(folder / "model")
-        yield from (f"  {name:<19}{value}" for name, value in facts.items())
+        yield from (f"  {name:<18} {value}" for name, value in facts.items())

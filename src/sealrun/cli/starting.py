@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
+from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides, one_file
 from sealrun.cli.output import JsonFlag, SetOption, printable, say_notes, show
 from sealrun.cli.porting import describe_port
 from sealrun.errors import InputError
@@ -27,7 +27,9 @@ def init(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A Hub name[@revision], a folder, or a run.")
     ] = None,
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The rows to train on: a file or a glob.")] = None,
+    files: Annotated[
+        list[str] | None, typer.Option("--data", metavar="FILE", help="The rows to train on: a file or a glob.")
+    ] = None,
     configuration: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="A TRL, Axolotl or LLaMA-Factory file to port.")
     ] = None,
@@ -42,7 +44,7 @@ def init(
     from sealrun.operations.porting.command import port
     from sealrun.operations.starter import init
 
-    changes = data_overrides(tools, system, column, overrides)
+    changes, data = data_overrides(tools, system, column, overrides), Path(one_file(files)) if files else None
     if configuration:
         result = port(configuration, recipe, model=model, data=data, overrides=changes, allow_download=allow_download)
     elif model and data:

@@ -1,5 +1,6 @@
 """Several datasets as one. Its rows are numbered source after source; `order.py` says how they are interleaved."""
 
+import glob
 import math
 import os
 from bisect import bisect_left, bisect_right
@@ -97,9 +98,11 @@ def labelled(sources: list[MixedSource]) -> list[tuple[str, str]]:
     listed = [[source.path] if isinstance(source.path, str) else source.path or [] for source in sources]
     folders = [Path(path).parent for paths in listed for path in paths]
     root = os.path.commonpath(folders) if folders else ""
+    ends = [Path(path).name for paths in listed for path in paths]
+    ends_tell = len(set(ends)) == len(ends) and not any(map(glob.has_magic, ends))
     found = []
     for source, paths in zip(sources, listed, strict=True):
-        names = [os.path.relpath(path, root) for path in paths]
+        names = [Path(path).name if ends_tell else os.path.relpath(path, root) for path in paths]
         folder = source.hub or os.path.commonpath([Path(name).parent for name in names])
         found.append((source.hub or ", ".join(names), folder and f"{folder}/"))
     return found

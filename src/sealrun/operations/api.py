@@ -61,5 +61,7 @@ def train(
 
 
 def _planned(recipe: GivenRecipe, overrides: Mapping[str, Any] | None, rows: Given, **options: Any) -> Plan:
+    if isinstance(recipe, Mapping) and "plan_id" in recipe:
+        raise InputError('This dict is a plan or a result. Give its recipe, and to confirm a plan, go=plan["plan_id"].')
     source = plain(recipe, "", rows) if isinstance(recipe, Mapping) else Path(recipe).expanduser()
     return rows.settled(planning.plan(source, plain_overrides(overrides, rows), **options))

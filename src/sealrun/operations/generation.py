@@ -1,7 +1,7 @@
 """Asks a saved model, through the template that it was trained with."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,6 +46,8 @@ def generate(
     allow_download: bool = False,
 ) -> Json:
     """A completion for each prompt, with its tool calls: [] for none, None where one cannot be read."""
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # going through it would give its columns' names
+        raise InputError('The prompts are a table or a dict. Give one column of it, such as rows["prompt"].')
     request, prompts = (
         _request(max_new_tokens, temperature, seed),
         [prompts] if isinstance(prompts, str) else [*prompts],
