@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -158,6 +159,46 @@ def test_sealrun_train_is_preempted_and_goes_on_elsewhere_to_the_same_bits(maste
     assert [result["status"] for result in results] == ["paused", "completed"]
     assert results[1]["weights_sha256"] == unbroken["weights_sha256"]
     assert [body["metrics"]["stepsCompleted"] for body in master.posted("metrics")] == list(range(1, 101))
+
+
+SCRIPT = """
+import transformers
+from support.steppers import wait_for
+from support.trainers import After, Evidence, make_trainer, sealrun, weights
+from sealrun.integrations.sealing import Sealing
+
+def until_preempted():
+    (sealing,) = (each for each in trainer.callback_handler.callbacks if isinstance(each, Sealing))
+    wait_for(sealing.session.grace.reason_to_stop)
+
+class Enough(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        control.should_training_stop = state.global_step == 7
+
+evidence = Evidence("evidence.csv")
+callbacks = [evidence, Enough(), *[After(3, until_preempted)] * (sys.argv[1] == "wait")]
+trainer = make_trainer("out", *callbacks, eval_strategy="steps", eval_steps=2)
+sealrun.SealCallback(trainer, appends=evidence.file, state=evidence.state)
+trainer.train()
+print("ended with", weights(trainer), open("evidence.csv", "rb").read().hex())
+"""
+
+
+@needs_client
+def test_a_script_publishes_then_acknowledges_and_goes_on_elsewhere_to_the_same_weights_and_files(master, tmp_path):
+    program = sealrun_with_client().partition("; from")[0] + SCRIPT
+    unbroken = subprocess.run([sys.executable, "-c", program, "go"], cwd=tmp_path, capture_output=True, text=True)
+    first = master.allocate("-c", program, "wait", preempt_after=2, python=sys.executable)
+    assert first.returncode == 0 and "ended with" not in first.stdout, first.stderr
+    assert f"Paused at step {master.published_steps[-1]} of 9 (preempted" in first.stderr
+    assert [route for route, _ in master.posts if route in {"checkpoints", "ack_preemption"}][-1] == "ack_preemption"
+
+    second = master.allocate("-c", program, "go", python=sys.executable)
+    assert second.returncode == 0, second.stderr
+    assert second.stdout.split("ended with")[1] == unbroken.stdout.split("ended with")[1]
+    assert (master.storage / list(master.checkpoints)[-1] / "model/model.safetensors").is_file()
+    reported = [(body["group"], body["metrics"]["stepsCompleted"]) for body in master.posted("metrics")]
+    assert sorted(reported) == [*(("training", n) for n in range(1, 8)), *(("validation", n) for n in (2, 4, 6))]
 
 
 @needs_client

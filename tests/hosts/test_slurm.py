@@ -1,17 +1,18 @@
 """On a real two-node Slurm: `eval "$(.ci/slurm-local start DIR)"; export SEALRUN_TEST_SLURM=1`."""
 
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
 from support.cluster import whole_cluster
-from support.processes import sealrun
+from support.processes import on_ranks, sealrun
 from support.recipes import sums, write_recipe, write_rows
 from support.steppers import events, source_environment, toy_job, wait_for
 
 from sealrun.errors import InputError, SealrunError
-from sealrun.hosts.slurm import slurm_status, status_with_job, submit
+from sealrun.hosts.slurm import requeuing_script, slurm_status, status_with_job, submit, submit_script
 from sealrun.hosts.slurm_jobs import accounting, call, is_queued
 from sealrun.plans.cluster import SlurmSettings
 from sealrun.runs.status import run_status
@@ -106,6 +107,86 @@ def test_a_two_node_run_requeues_itself_and_ends_with_the_bits_of_an_unbroken_on
     assert (resumed["slurm_restart"], resumed["slurm_nodes"], resumed["execution"]["workers"]) == (1, "n[1-2]", 2)
     assert status.weights_sha256 == run_status(unbroken).weights_sha256
     assert (run / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+    sealrun("verify", run)
+
+
+@pytest.fixture
+def drain():
+    """Takes the second node out of service, or puts it back."""
+
+    def set_drained(drained):
+        if drained != ("drain" in call("sinfo", "--noheader", "--nodes=n2", "--format=%T")):
+            call(
+                "scontrol", "update", "NodeName=n2", *(["State=DRAIN", "Reason=test"] if drained else ["State=RESUME"])
+            )
+        wait_for(lambda: "*" not in call("sinfo", "--noheader", "--nodes=n2", "--format=%T"), 60, pause=0.2)  # silent
+
+    yield set_drained
+    set_drained(False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [["n[1-2]", "n1"], ["n1", "n[1-2]"]], ids=["shrinks", "grows"])
+def test_a_range_of_nodes_takes_what_there_is_and_ends_with_the_bits_of_an_unbroken_run(
+    tmp_path, jobs, unbroken, drain, nodes
+):
+    drain(nodes[0] == "n1")
+    recipe = dawdling_recipe(tmp_path, slurm={"nodes": "1-2", "time": "20:00"})
+    run, job_id = tmp_path / "run", sealrun("train", recipe, "--on", "slurm", "--json").json["job_id"]
+    jobs.append(job_id)
+    wait_for(lambda: (run / "metrics.jsonl").exists() or not is_queued(job_id), 300, pause=0.3)
+    drain(nodes[1] == "n1")
+    call("scancel", "--signal=USR1", job_id)
+    wait_until_gone(job_id)
+
+    status, starts = run_status(run), events(run, "started") + events(run, "resumed")
+    assert status.status == "completed", (run / f"slurm/{job_id}.log").read_text()
+    assert [start["slurm_nodes"] for start in starts] == nodes and 0 < starts[1]["step"] < 60
+    assert sorted(start["execution"]["workers"] for start in starts) == [1, 2]
+    assert status.same_bits and status.weights_sha256 == run_status(unbroken).weights_sha256
+    assert (run / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+    sealrun("verify", run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--cpus-per-task=2", "--exclusive"])
+def test_a_task_of_an_array_with_a_range_shrinks_too(tmp_path, jobs, drain, option):
+    once = '[[ $SLURM_RESTART_COUNT ]] || { until [[ -e "$0/go" ]]; do sleep 0.1; done; exit 75; }'
+    command = ["bash", "-c", f'echo "$WORLD_SIZE of $SEALRUN_MOST_WORKERS" >>"$0/sizes"; {once}', str(tmp_path)]
+    settings = SlurmSettings(nodes="1-2", options=[option])
+    jobs.append(submit_script(requeuing_script(settings, command, name="sizes", logs=tmp_path, array="0-0")))
+    wait_for((tmp_path / "sizes").exists, 60, pause=0.2)
+    drain(True)
+    (tmp_path / "go").touch()
+    wait_until_gone(jobs[-1])
+    assert (tmp_path / "sizes").read_text().splitlines() == ["2 of 2", "2 of 2", "1 of 2"]
+
+
+@pytest.mark.slow
+def test_a_submitted_script_is_requeued_on_two_nodes_and_ends_as_an_unbroken_one(tmp_path, jobs):
+    def arguments(name, **more):
+        keys = {"gradient_accumulation_steps": 1, "evidence": f"{tmp_path}/{name}/rank{{rank}}.csv", "max_steps": 30}
+        return [tmp_path / name, json.dumps(keys | more)]
+
+    on_ranks(2, *arguments("unbroken"), program="support.trainers:main")
+    (tmp_path / "train.py").write_text("import sys\nfrom support.trainers import main\nmain(sys.argv[1:])\n")
+    submit = ["submit", tmp_path / "out", "--set=slurm.nodes=2", "--json", "--", "train.py"]
+    submit += arguments("out", dawdle_after=2)
+    submitted, run = sealrun(*submit, cwd=tmp_path).json, tmp_path / "out/_sealed"
+    jobs.append(job_id := submitted["job_id"])
+    assert sealrun("status", run, "--json").json["slurm"]["id"] == job_id
+    assert "already queued" in sealrun(*submit, cwd=tmp_path, status=2).stderr
+    wait_for(lambda: (run / "metrics.jsonl").exists() or not is_queued(job_id), 300, pause=0.3)
+    call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+    wait_until_gone(job_id)
+
+    status = run_status(run)
+    assert status.status == "completed", Path(submitted["log"]).read_text()
+    (resumed,) = events(run, "resumed")
+    assert 0 < resumed["step"] < 30 and (resumed["slurm_restart"], resumed["execution"]["workers"]) == (1, 2)
+    assert status.weights_sha256 == run_status(tmp_path / "unbroken/_sealed").weights_sha256
+    for name in ("rank0.csv", "rank1.csv"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
     sealrun("verify", run)
 
 

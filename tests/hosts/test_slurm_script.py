@@ -4,12 +4,16 @@ import subprocess
 
 import pytest
 from pydantic import ValidationError
+from support.in_process import command
+from support.recipes import write_recipe
 from support.steppers import toy_job
 
 from sealrun.errors import InputError
 from sealrun.hosts.slurm import batch_script, slurm_status, submit, warning_seconds
 from sealrun.hosts.slurm_jobs import Attempt, parse_accounting
+from sealrun.operations.planning import plan
 from sealrun.plans.cluster import CheckpointSettings, SlurmSettings
+from sealrun.plans.shares import most_workers
 
 
 def test_the_recipes_settings_reach_the_header(tmp_path):
@@ -20,6 +24,52 @@ def test_the_recipes_settings_reach_the_header(tmp_path):
     wanted = "nodes=32 ntasks-per-node=4 gpus-per-node=4 time=12:00:00 partition=p account=a mem=0 signal=USR1@600"
     assert {f"#SBATCH --{option}" for option in [*wanted.split(), "requeue", "open-mode=append"]} <= header
     assert settings.workers == 128
+
+
+@pytest.mark.parametrize("nodes", ["2-8", "2 - 8", [2, 8]])
+def test_a_range_of_nodes_asks_for_cpus_and_no_count_of_tasks(tmp_path, nodes):
+    settings = SlurmSettings(nodes=nodes, gpus_per_node=4, options=["--cpus-per-task=3"])
+    header = batch_script(toy_job(tmp_path), settings, ["true"]).partition("\n\n")[0]
+    assert {"#SBATCH --nodes=2-8", "#SBATCH --mincpus=12"} < set(header.splitlines()) and "ntasks" not in header
+
+
+@pytest.mark.parametrize("nodes", ["8-2", "0-2", 0, "2-", "2,4", [1, 2, 3], True, 1.5, "1-999999999"])
+def test_nodes_that_are_no_count_and_no_range_are_refused(nodes):
+    with pytest.raises(ValidationError, match="such as 2-8"):
+        SlurmSettings(nodes=nodes)
+
+
+def test_a_range_plans_for_its_top_whatever_the_allocation_got(tmp_path, monkeypatch):
+    def planned(nodes, **keys):
+        training = {"global_batch_size": None, "per_device_train_batch_size": 2}
+        return plan(write_recipe(tmp_path, training=training, slurm={"nodes": nodes, "gpus_per_node": 2}, **keys))
+
+    top = planned(3)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    ranged = planned("1-3")
+    assert (ranged.plan_id, ranged.global_batch_size, most_workers(ranged.recipe)) == (top.plan_id, 12, 6)
+    assert most_workers(top.recipe) == 1
+    monkeypatch.setenv("SEALRUN_MOST_WORKERS", "8")  # as for a sweep that was frozen before it got its range
+    assert most_workers(top.recipe) == 8
+    with pytest.raises(InputError, match=r"runtime\.shares is 4, and slurm\.nodes may bring 6"):
+        planned("1-3", runtime={"shares": 4})
+    with pytest.raises(ValidationError, match="one count of nodes"):
+        SlurmSettings(nodes="1-3", options=["--ntasks-per-node=1"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--set=slurm.nodes=1-2", "--", "true"], "Give one count"),
+        (["--", "torchrun", "train.py"], "once for each worker"),
+        (["--", "python", "-m", "torch.distributed.run", "train.py"], "once for each worker"),
+        (["--", "absent.py"], "Check its path"),
+        (["--set=slurm.node=2", "--", "true"], "nodes"),
+    ],
+)
+def test_a_script_that_could_not_be_requeued_is_refused_before_it_waits(tmp_path, words, message):
+    assert message in command("submit", tmp_path / "out", *words, status=2).stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_command_reaches_the_shell_as_text(tmp_path):

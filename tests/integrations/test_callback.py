@@ -333,5 +333,6 @@ def test_the_example_trains_with_trl_and_is_finished_the_second_time(tmp_path, m
     for _ in range(2):
         runpy.run_path(str(example), run_name="__main__")
     assert "already finished" in capsys.readouterr().err and sealrun.verify(tmp_path / "_sealed")["finished"]
+    assert (tmp_path / "records.txt").read_text().count("step 1:") == 1
     saved = [(folder / "adapter_model.safetensors").read_bytes() for folder in (tmp_path, tmp_path / "_sealed/model")]
     assert saved[0] == saved[1]

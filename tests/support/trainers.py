@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -53,14 +54,39 @@ class KilledWhileSaving(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Evidence(transformers.TrainerCallback):
+    """Notes each update in a file that it never flushes, from a state that it sets anew when training begins."""
+
+    def __init__(self, path, mode="a"):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self.file = Path(path).open(mode, encoding="utf-8", newline="")  # noqa: SIM115
+        self.file.write("step,draw,sum\r\n")
+        self.state = {"draws": random.Random(os.environ.get("RANK", "0")), "sum": 0.0}
+
+    def on_train_begin(self, *arguments, **others):
+        self.state["sum"] = 0.0
+
+    def on_step_end(self, args, state, control, **others):
+        self.state["sum"] += (draw := self.state["draws"].random())
+        self.file.write(f"{state.global_step},{draw},\u03a3 {self.state['sum']}\r\n")
+
+
 def main(arguments):
     """Takes output_dir and a JSON object of changes. With `wait`, it makes a file after update 1 and waits on it."""
     output, changes = Path(arguments[0]), json.loads(arguments[1])
     callbacks = [KilledWhileSaving()] if changes.pop("kill", False) else []
     if gate := changes.pop("wait", None):
         callbacks.append(After(1, lambda: _wait(Path(f"{gate}{os.environ.get('RANK', '')}"))))
+    seal = changes.pop("seal", {})
+    if path := changes.pop("evidence", None):
+        callbacks.insert(0, evidence := Evidence(path := path.format(rank=os.environ.get("RANK", 0))))
+        seal |= {"appends": [path], "state": evidence.state}
+    if step := changes.pop("die_after", None):
+        callbacks.append(After(step, lambda: (evidence.file.flush(), os.kill(os.getpid(), signal.SIGKILL))))
+    if (step := changes.pop("dawdle_after", None)) and "SLURM_RESTART_COUNT" not in os.environ:
+        callbacks += [After(each, lambda: time.sleep(2)) for each in range(step, 100)]
     trainer = make_trainer(output, *callbacks, **changes)
-    sealrun.SealCallback(trainer)
+    sealrun.SealCallback(trainer, **seal)
     trainer.train()
     print("weights", weights(trainer))
 

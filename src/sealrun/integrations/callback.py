@@ -3,31 +3,42 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import psutil
 import torch
+from pydantic import Field
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import SaveStrategy, TrainOutput
 
-from sealrun.errors import PAUSED_EXIT_STATUS, InputError, SealrunError
+from sealrun.errors import InputError, SealrunError, Stopped, exit_status
+from sealrun.hosts.scripts import require_submitted
+from sealrun.hosts.select import choose_host
+from sealrun.hosts.trials import in_trial
+from sealrun.integrations.appended import Appended, File
 from sealrun.integrations.restoring import base_sample, require_restored, trained_weights, write_samples
 from sealrun.integrations.script_plan import script_plan
+from sealrun.integrations.script_state import ScriptState
 from sealrun.integrations.sealing import UNSEALED, Sealing
-from sealrun.plans.cluster import CheckpointSettings
+from sealrun.plans.cluster import CheckpointSettings, Remote
+from sealrun.plans.documents import validate
 from sealrun.runs import layout
 from sealrun.runs.interfaces import Choices, Progress, Update
 from sealrun.runs.job import Goal, Job
 from sealrun.runs.results import Result
 from sealrun.runs.session import Session
+from sealrun.settings import Positive, Section
 from sealrun.storage import Json, scratch
 from sealrun.training.machine import hardware
 from sealrun.training.weights import hash_weights
 from sealrun.training.workers import Workers
+from sealrun.watchdog import watched
 
 _STATE = "trainer_state.json"
 _TIMES = ("_runtime", "_per_second", "_time")
@@ -37,7 +48,20 @@ _REFUSED = {
     "auto_find_batch_size": "the batch and the number of updates must be fixed before the first one",
     "enable_jit_checkpoint": "it does the same job, and both would take SIGTERM",
 }
-_FLAGS = {"--restart": "restart=True", "--allow-environment-change": "allow_environment_change=True"}
+_SPELLINGS = {
+    "--restart": "SealCallback restart=True",
+    "--allow-environment-change": "SealCallback allow_environment_change=True",
+    "checkpoint.remote": "remote",
+    "runtime.max_": "max_",
+}
+"""What a script calls the flags and the keys that a run's messages name."""
+
+
+class _Settings(Section):
+    remote: Remote | None = Field(repr=False)
+    max_invocation_seconds: Positive | None
+    max_wall_seconds: Positive | None
+    max_stop_seconds: Positive | None
 
 
 class SealCallback(TrainerCallback):  # type: ignore[misc]
@@ -48,10 +72,30 @@ class SealCallback(TrainerCallback):  # type: ignore[misc]
 
     It takes the trainer and attaches itself, because a Trainer has loaded its checkpoint before it calls any callback.
     The run is kept in `folder`, below `output_dir`. A pause raises SystemExit(75).
-    `restart` and `allow_environment_change` are as the flags of `sealrun train`.
+    `restart` and `allow_environment_change` are as the flags of `sealrun train`. `remote` is as a recipe's
+    `checkpoint.remote`, and the three limits are as its `runtime` keys.
+    `appends` names files that the script appends to: a resume cuts them back to its checkpoint.
+    `state` is a dict, or an object with `state_dict` and `load_state_dict`: a resume puts it back in place.
+    With `determined=False`, a trial's metrics, checkpoints and preemption stay the script's business.
     """
 
-    def __init__(self, trainer: Any = None, *, restart: bool = False, allow_environment_change: bool = False) -> None:
+    _has_paused = False
+    """Whether this process has outlived a pause. Until then, an invocation began when the process did."""
+
+    def __init__(
+        self,
+        trainer: Any = None,
+        *,
+        restart: bool = False,
+        allow_environment_change: bool = False,
+        remote: str | os.PathLike[str] | None = None,
+        max_invocation_seconds: float | None = None,
+        max_wall_seconds: float | None = None,
+        max_stop_seconds: float | None = None,
+        appends: File | Iterable[File] = (),
+        state: Any = None,
+        determined: bool = True,
+    ) -> None:
         if not isinstance(trainer, Trainer):
             raise InputError(
                 "SealCallback needs the trainer, to verify a checkpoint before that loads it.\n"
@@ -59,22 +103,42 @@ class SealCallback(TrainerCallback):  # type: ignore[misc]
             )
         self.folder = Path(trainer.args.output_dir).absolute() / layout.BELOW_TRAINER
         self._trainer, self._restart, self._allow_change = trainer, restart, allow_environment_change
+        given = {
+            "remote": os.fspath(remote) if isinstance(remote, os.PathLike) else remote,
+            "max_invocation_seconds": max_invocation_seconds,
+            "max_wall_seconds": max_wall_seconds,
+            "max_stop_seconds": max_stop_seconds,
+        }
+        self._settings = validate(_Settings, given, Path("SealCallback"))
+        is_one = hasattr(appends, "write") or isinstance(appends, str) or not isinstance(appends, Iterable)
+        self._appends: list[Any] = [appends] if is_one else list(cast(Iterable[File], appends))
+        self._state = ScriptState(state, trainer.args.process_index, trainer.args.world_size)
+        self._determined = determined
         trainer.train = self._train
 
     def _train(self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **options: Any) -> Any:
         trainer, args = self._trainer, self._trainer.args
         self._check(resume_from_checkpoint, trial)
         team = Workers(args.device, args.process_index, args.world_size)
-        with closing(Session(self._job(), team=team, progress=_Messages())) as session, _recorded(session):
+        appended = Appended(self._appends, self.folder, team)
+        job, names = self._job(appended), {type(each).__name__ for each in trainer.callback_handler.callbacks}
+        serves_trial = self._determined and in_trial() and "DetCallback" not in names
+        with _spelled():
+            session = Session(job, host=choose_host(job, determined=serves_trial), team=team, progress=_Messages())
+        with closing(session), _spelled(), _recorded(session), _stopping(session, serves_trial):
             session.open()
             if session.result:
+                appended.bring_back(session)
                 _load_finished(trainer, self.folder / layout.MODEL)
+                self._state.load(self.folder / layout.MODEL)
+                _link_checkpoints(session)
             else:
                 with _own_saving(args):
-                    script = _Script(trainer, session)
+                    script = _Script(trainer, session, appended, self._state)
                     script.run(lambda checkpoint: type(trainer).train(trainer, checkpoint, None, *more, **options))
         if not (result := session.result) or result.status != "completed":
-            raise SystemExit(PAUSED_EXIT_STATUS)
+            SealCallback._has_paused = True
+            raise SystemExit(exit_status(result.to_json() if result else {"status": "paused"}))
         if best := result.best:
             trainer.state.best_global_step = best.step
             trainer.state.best_model_checkpoint = str(layout.checkpoint_path(self.folder, best.step))
@@ -83,6 +147,7 @@ class SealCallback(TrainerCallback):  # type: ignore[misc]
 
     def _check(self, resume: Any, trial: Any) -> None:
         output = self.folder.parent
+        require_submitted(output)
         for name, reason in _REFUSED.items():
             if getattr(self._trainer.args, name, False):
                 raise InputError(f"SealCallback cannot work with {name}: {reason}. Turn it off.")
@@ -99,17 +164,25 @@ class SealCallback(TrainerCallback):  # type: ignore[misc]
                 "Choose a new output_dir. To start from those weights, load them as the model."
             )
 
-    def _job(self) -> Job:
+    def _job(self, appended: Appended) -> Job:
         args, plan = self._trainer.args, script_plan(self._trainer)
         best: Goal | None = None
         if metric := args.metric_for_best_model:
             best = "eval_" + metric.removeprefix("eval_"), "max" if args.greater_is_better else "min"
         keep = max(args.save_total_limit or 0, 0) or sys.maxsize
+        settings = self._settings
+        # The deadline counts from `invoked`, which is now: this process may be a notebook's, and days old.
+        if (budget := settings.max_invocation_seconds) and not SealCallback._has_paused:
+            budget = max(budget - (time.time() - psutil.Process().create_time()), 0.0)
         return Job(
             plan=plan,
             folder=self.folder,
             environment=plan["environment"],
-            checkpoint=CheckpointSettings(every_seconds=None, keep=keep),
+            checkpoint=CheckpointSettings(every_seconds=None, keep=keep, remote=settings.remote),
+            max_invocation_seconds=budget,
+            max_wall_seconds=settings.max_wall_seconds,
+            max_stop_seconds=settings.max_stop_seconds,
+            appended=appended.paths,
             best=best,
             finish_with_best=args.load_best_model_at_end,
             restart=self._restart,
@@ -120,7 +193,7 @@ class SealCallback(TrainerCallback):  # type: ignore[misc]
 class _Script(Sealing):
     """It is its own stepper, which knows of the training only what the Trainer logs."""
 
-    def __init__(self, trainer: Any, session: Session) -> None:
+    def __init__(self, trainer: Any, session: Session, appended: Appended, state: ScriptState) -> None:
         super().__init__(trainer, session, self)
         args, self._leads = trainer.args, session.team.rank == 0
         base = session.lead(lambda: base_sample(trainer))
@@ -132,6 +205,7 @@ class _Script(Sealing):
             )
         self.execution = hardware(args.device) | {"per_device_train_batch_size": args.per_device_train_batch_size}
         self._output: Any = None
+        self._appended, self._state = appended, state
         self._output_dir = session.job.folder.parent
 
     def run(self, train: Callable[[str | None], object]) -> Result:
@@ -143,6 +217,10 @@ class _Script(Sealing):
                 self.session.notify("torn_checkpoint", f"{path.name} was never sealed. It goes to quarantine.")
                 path.rename(self.session.hold.quarantine().place_for(path.name))
         self._drop_stale_links()
+        _link_checkpoints(self.session)
+        if checkpoint := self.session.checkpoint:
+            self.load(checkpoint)
+        self.choices = self.choices.model_copy(update={"appended": self._appended.bring_back(self.session)})
         try:
             return super().run(keep_output)
         finally:
@@ -169,6 +247,11 @@ class _Script(Sealing):
         self.session.hold.require()
         return link.name if link.is_symlink() else ".."
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
+        if checkpoint := self.session.checkpoint:
+            self.load(checkpoint)  # again, since the script's callbacks may have set it to its first values just now
+        super().on_train_begin(args, state, control, train_dataloader)
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Json, **_: Any) -> None:
         if "train_runtime" not in logs:  # the closing summary, which is of this start alone
             line = {key: value for key, value in _numbers(logs).items() if not key.endswith(_TIMES)}
@@ -186,6 +269,7 @@ class _Script(Sealing):
     def save(self, folder: Path) -> None:
         """Scripts expect a checkpoint, and the best one, where the Trainer would have put them."""
         state, step = self.trainer.state, self.session.step
+        self._save_own(folder)
         if best := state.best_model_checkpoint:
             state.best_model_checkpoint = str(Path(self.trainer.args.output_dir, Path(best).name))
         if self._leads:
@@ -196,7 +280,12 @@ class _Script(Sealing):
                 link.symlink_to(layout.checkpoint_path(Path(layout.BELOW_TRAINER), step))
 
     def load(self, folder: Path) -> None:
-        """The Trainer does."""
+        """The Trainer loads the rest."""
+        self._state.load(folder)
+
+    def _save_own(self, folder: Path) -> None:
+        self._state.save(folder)
+        self._appended.take_in(self.session)
 
     def finish(self, model_folder: Path | None, best: Path | None) -> Json:
         assert model_folder
@@ -205,6 +294,7 @@ class _Script(Sealing):
             trainer._load_best_model()
             require_restored(trainer, best)
         trainer.save_model(str(model_folder), _internal_call=True)
+        self._save_own(model_folder)
         if self._leads:
             trainer.state.save_to_json(str(model_folder / _STATE))
             write_samples(trainer, model_folder)
@@ -231,7 +321,21 @@ class _Script(Sealing):
 
 class _Messages(Progress):
     def say(self, message: str) -> None:
-        print(f"sealrun: {message}", file=sys.stderr, flush=True)
+        print(f"sealrun: {_in_scripts_words(message)}", file=sys.stderr, flush=True)
+
+
+def _in_scripts_words(message: str) -> str:
+    for ours, theirs in _SPELLINGS.items():
+        message = message.replace(ours, theirs)
+    return message
+
+
+def _link_checkpoints(session: Session) -> None:
+    """Those that came from a copy have no link in output_dir yet."""
+    run = session.job.folder
+    for step in layout.steps_in(run / layout.CHECKPOINTS) if session.team.rank == 0 else []:
+        with suppress(OSError):  # it has one, the name is taken, or the file system has no links
+            (run.parent / f"checkpoint-{step}").symlink_to(layout.checkpoint_path(Path(layout.BELOW_TRAINER), step))
 
 
 def _unsealed(output: Path) -> list[Path]:
@@ -271,14 +375,28 @@ def _own_saving(args: Any) -> Iterator[None]:
 def _recorded(session: Session) -> Iterator[None]:
     """Records how training broke off. The script's own exceptions reach it as they are."""
     try:
-        yield
-    except KeyboardInterrupt as interruption:
-        session.interrupt(interruption)
+        try:
+            yield
+        except (KeyboardInterrupt, Stopped) as stop:
+            session.result = session.interrupt(stop, stop.reason if isinstance(stop, Stopped) else None)
     except Exception as error:
         problem = session.fail(error)
         if not (session.hold.is_held or isinstance(error, SealrunError)):
             raise problem from error
-        if isinstance(error, SealrunError):
-            for flag, argument in _FLAGS.items():
-                error.args = (str(error).replace(flag, f"SealCallback {argument}"),)
+        raise
+
+
+def _stopping(session: Session, serves_trial: bool) -> AbstractContextManager[None]:
+    """Breaks off an update that outlasts a stop, but only for a script whose time is limited."""
+    job = session.job
+    limits = job.max_invocation_seconds, job.max_wall_seconds, job.max_stop_seconds
+    return watched(session.grace.overdue) if serves_trial or limits != (None, None, None) else nullcontext()
+
+
+@contextmanager
+def _spelled() -> Iterator[None]:
+    try:
+        yield
+    except SealrunError as error:
+        error.args = (_in_scripts_words(str(error)),)
         raise
