@@ -2,17 +2,20 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from support.in_process import command
+from support.pretraining import pretrain_recipe
 from support.recipes import grpo_recipe, read_lines, training_lines, write_recipe, write_rows
 from support.steppers import contents, events, steps_kept
 
 import sealrun
-from sealrun.operations import extension, planning, training
+from sealrun.operations import extension, planning, rehearsal, training
 from sealrun.operations.steps import step_model
 from sealrun.plans.inputs import locate
 from sealrun.runs.chain import each_seal
+from sealrun.runs.keeper import Keeper
 from sealrun.runs.lock import Hold
 
 CONSTANT = {"lr_scheduler_type": "constant"}
@@ -210,6 +213,60 @@ def test_an_extension_records_a_change_in_how_the_run_computes(tmp_path):
     longer = train(recipe, "--extend", **changed).json
     assert longer["execution"]["gradient_checkpointing"] and train(recipe, **changed).json == longer
     assert "training.max_steps: 4\n" in (step_model(f"{tmp_path}/run@4").folder / "README.md").read_text()
+
+
+def test_status_and_the_card_tell_the_earlier_plans_and_the_updates_that_made_the_model(tmp_path):
+    recipe, run = best_comes_early(tmp_path), tmp_path / "run"
+    short, longer = train(recipe).json["plan_id"], train(recipe, "--extend", training__max_steps=5).json
+    assert f"{short[:12]} after step 4" in command("status", run).stdout and longer["model_step"] < 5
+    command("export", run, tmp_path / "out")
+    for folder in (run / "model", tmp_path / "out"):
+        facts = f'\nupdates: {longer["model_step"]}\nplan_id up to update 4: "{short}"'
+        assert facts in (folder / "README.md").read_text()
+
+
+def test_a_plan_that_is_lost_before_the_first_checkpoint_of_its_extension_is_found_again(tmp_path, monkeypatch):
+    recipe = write_recipe(tmp_path)
+    train(recipe)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Keeper, "begin", Mock(side_effect=Killed))
+        train(recipe, "--extend", training__max_steps=6)
+    (tmp_path / "run/plan.json").unlink()
+    assert train(recipe, training__max_steps=6).json["steps"] == 6 and verified(tmp_path / "run")
+
+
+def test_without_its_record_an_extended_run_falls_back_to_a_checkpoint_of_the_earlier_plan(tmp_path):
+    recipe, run = write_recipe(tmp_path), tmp_path / "run"
+    train(recipe)
+    training.train(extension.extended(planning.plan(recipe, {"training.max_steps": 8})), pause_after=6)
+    for name in ("run.json", "checkpoints/step-00000006/state.json"):
+        (run / name).unlink()
+    assert "Resuming after step 4 of 8" in train(recipe, training__max_steps=8).stderr and verified(run)
+
+
+def test_a_replay_does_not_begin_at_a_pruned_checkpoint_in_which_a_file_was_left(tmp_path):
+    run = tmp_path / "run"
+    train(write_recipe(tmp_path, checkpoint={"every_steps": 2}))
+    command("prune", run)
+    (run / "checkpoints/step-00000002").mkdir()
+    (run / "checkpoints/step-00000002/mine.pt").touch()
+    assert sealrun.verify(run, replay=True)["replay"]["from_step"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keys", "replayed_on"), [({}, 1), ({"decentralized": {"num_models": 2}}, 2)])
+def test_a_run_on_two_workers_is_replayed_across_its_extension(tmp_path, keys, replayed_on):
+    recipe, on = pretrain_recipe(tmp_path, evaluation=None, **keys), f"--workers={replayed_on}"
+    train(recipe, "--workers=2")
+    assert train(recipe, "--extend", on, training__max_steps=6).json["same_bits"]
+    assert sealrun.verify(tmp_path / "run", replay=True, from_step=0, workers=replayed_on)["ok"]
+
+
+def test_the_recipe_of_an_extended_run_can_be_rehearsed(tmp_path):
+    recipe = write_recipe(tmp_path)
+    train(recipe)
+    longer = train(recipe, "--extend", training__max_steps=6).json
+    assert rehearsal.prepare(recipe, {"training.max_steps": 6}, "smoke").plan.details.rehearsal.of == longer["plan_id"]
 
 
 def test_a_stage_that_is_over_cannot_grow_and_the_last_one_can(tmp_path):

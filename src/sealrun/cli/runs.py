@@ -59,6 +59,7 @@ def _describe_status(status: "Status") -> Iterator[str]:
     why_not_same = "see events.jsonl for what changed" if deterministic else "runtime.deterministic is false"
     facts = {
         "plan": status.plan_id,
+        "extends": ", ".join(f"{each['plan_id'][:12]} after step {each['step']:,}" for each in status.extends),
         "slurm job": job and f"{job['id']} ({job['state']})",
         "memory": job and job["state"] == "OUT_OF_MEMORY" and _OUT_OF_MEMORY,
         "cause": ENDED_EARLY if status.ended_early else status.error or status.reason,

@@ -55,6 +55,7 @@ def model_card(
         "plan_id": plan.plan_id,
         "weights_sha256": origin.weights_sha256,
         "updates": plan.total_updates,
+        **{f"plan_id up to update {earlier.step}": earlier.plan_id for earlier in plan.extends},
         **({"model.quantization": plan.model.quantization} if plan.model.quantization else {}),
         **flatten({key: value for key, value in plan.definition.items() if key not in {"model", "details"}}),
         **flatten(origin.model_dump(include={"lineage"}) if plan.lineage else {}),

@@ -14,6 +14,7 @@ from sealrun.plans.plan import Plan
 from sealrun.plans.recipe import ModelSettings
 from sealrun.runs.layout import MODEL, enclosing_run, is_visitor
 from sealrun.runs.originals import plan_of
+from sealrun.runs.results import read_result
 from sealrun.runs.verify import require_model
 from sealrun.storage import Json, read_json, staged
 
@@ -84,7 +85,8 @@ def _source(named: Path) -> tuple[Path, Plan, Path, list[str]]:
     plan = plan_of(run)
     if not files:
         raise InputError(f"{run} kept no model, as checkpoint.save_model was false. Train it with that key true.")
-    return run, plan, run, files
+    step = result.model_step if (result := read_result(run)) else None
+    return run, plan.model_copy(update={"total_updates": step or plan.total_updates}), run, files
 
 
 def _dtype(given: object) -> str | None:

@@ -137,7 +137,8 @@ class _Clock(Progress):
 
 
 def _pinned(plan: Plan) -> Json:
-    return {"model": plan.model.identity, "code": plan.code} | plan.details.model_dump(exclude={"rehearsal"})
+    details = plan.details.model_dump(exclude={"rehearsal", "stretches"})
+    return {"model": plan.model.identity, "code": plan.code} | details
 
 
 def _resume_point(rehearsal: Rehearsal) -> int | None:

@@ -90,7 +90,7 @@ def _workers_for(plan: Plan, stretch: Stretch, asked: int | None) -> int:
 
 
 def _as_it_ran(plan: Plan, seal: CheckpointSeal) -> Plan:
-    recipe = plan.recipe.with_values(seal.run.settings)
+    recipe = plan.recipe.with_values(plan.first_values | seal.run.settings)
     execution = {"deterministic": True, "shares": seal.execution["workers"]} | seal.execution
     runtime = recipe.runtime.model_copy(update={key: execution[key] for key in execution.keys() & dict(recipe.runtime)})
     return plan.model_copy(update={"recipe": recipe.model_copy(update={"runtime": runtime})})

@@ -15,7 +15,7 @@ from sealrun.errors import SealrunError
 from sealrun.plans.difference import execution_changes
 from sealrun.processes import memory_kills
 from sealrun.runs import admission, extending, failures, layout, resume
-from sealrun.runs.chain import final_seal, own_checkpoint, sealed_chain
+from sealrun.runs.chain import each_seal, final_seal, own_checkpoint, sealed_chain
 from sealrun.runs.checkpoints import Sealer, merit, ranked, remove_checkpoint, retained, set_aside, standing_after
 from sealrun.runs.events import Events
 from sealrun.runs.host import Host
@@ -105,6 +105,8 @@ class Keeper:
         job, notify = self.job, self.events.notify
         stored = admission.stored_record(job)
         record = stored or (found.seal.run if found.seal else self.record)
+        if record.plan_id != job.plan_id:  # the checkpoint is from before an extension
+            record = next(seal.run for seal in each_seal(self.run, newest_first=True) if seal.plan_id == job.plan_id)
         record = admission.accept_deadline(job, admission.accept_environment(job, record, notify), notify)
         record = admission.accept_settings(job, record, notify)
         if found.damage and not found.seal:

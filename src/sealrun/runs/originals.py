@@ -11,7 +11,7 @@ from pydantic import Field
 from sealrun.errors import InputError
 from sealrun.plans.plan import Plan, read_plan
 from sealrun.runs.chain import each_seal, final_seal, newest_seal, read_record
-from sealrun.runs.layout import PLAN, RECORD
+from sealrun.runs.layout import PLAN, QUARANTINE, RECORD
 from sealrun.runs.seals import FORMAT, Damaged, RunRecord, S, digest_of, parse_stamped
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_value, read_json
@@ -52,7 +52,8 @@ def sealed_plan_hash(run: Path) -> str | None:
 def original_plan(run: Path, *guesses: bytes) -> bytes | None:
     sha256 = sealed_plan_hash(run)
     kept = (seal.plan.encode() for seal in each_seal(run) if seal.plan)
-    return matching(sha256, chain(spellings(run / PLAN), kept, guesses)) if sha256 else None
+    spare = (content for path in run.glob(f"{QUARANTINE}/*/{PLAN}.spare*") for content in spellings(path))
+    return matching(sha256, chain(spellings(run / PLAN), kept, spare, guesses)) if sha256 else None
 
 
 class _Stage(Section):

@@ -34,6 +34,8 @@ class Status(Result):
     seconds_left: float | None
     stages: list[StageStatus]
     checkpoints: list[int]
+    extends: list[Json]
+    """The plan_id of each shorter plan that the run had before, and its last step."""
     starts: int
     copy_problem: str | None
     events: list[Json]
@@ -86,6 +88,7 @@ def run_status(folder: Path, *, planned: Json | None = None) -> Status:
         "seconds_left": round(result.seconds / result.steps * left, 1) if result.steps else None,
         "stages": _stages(plan, steps),
         "checkpoints": layout.steps_in(folder / layout.CHECKPOINTS),
+        "extends": [{key: earlier[key] for key in ("plan_id", "step")} for earlier in plan.get("extends", [])],
         "starts": sum(event.get("kind") in {"started", "resumed"} for event in events),
         "copy_problem": copy_problem(events),
         "events": [{key: event.get(key) for key in ("time", "kind", "step", "message")} for event in events[-5:]],

@@ -10,6 +10,7 @@ from sealrun.runs import layout
 from sealrun.runs.chain import sealed_chain
 from sealrun.runs.originals import owner
 from sealrun.runs.seals import CheckpointSeal
+from sealrun.runs.verify import is_pruned
 
 _MOST_LISTED = 12
 
@@ -35,7 +36,8 @@ def choose_stretches(
     if last is not None and last not in chain:
         raise InputError(f"--to is {last}, and {folder} has no seal of that step. {_choices(sorted(chain), last)}")
     end = last or max(chain)
-    kept = [step for step in layout.steps_in(folder / layout.CHECKPOINTS) if step in chain and step <= end]
+    present = (step for step in layout.steps_in(folder / layout.CHECKPOINTS) if not is_pruned(folder, step))
+    kept = [step for step in present if step in chain and step <= end]
     starts = [0, *(step for step in kept if step < end)]
     if first is not None and first not in starts:
         raise InputError(

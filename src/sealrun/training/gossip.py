@@ -18,7 +18,7 @@ from sealrun.training.moments import in_eight_bits
 from sealrun.training.objective import Objective
 from sealrun.training.packing import Pack
 from sealrun.training.rules import SynchronousAdamW, diverged, squared_norm
-from sealrun.training.schedule import is_evaluated, is_logged, rate_factor
+from sealrun.training.schedule import is_evaluated, is_last, is_logged, rate_factor
 from sealrun.training.shards import Saved, save_shard
 from sealrun.training.workers import Workers
 
@@ -79,7 +79,7 @@ class Gossip(SynchronousAdamW):
         if self.settings.adaptive_consensus:
             logged["consensus_gamma"] = gamma
         # Across ranks the mean costs what gossip is there to save, so it is taken only when it is needed anyway.
-        mean_is_needed = is_evaluated(self.plan, step) or step == self.plan.total_updates
+        mean_is_needed = is_evaluated(self.plan, step) or is_last(self.plan, step)
         if is_logged(self.plan, step) and (self.workers.size == 1 or mean_is_needed):
             logged["consensus_distance"] = self._consensus_distance(step)
         return logged

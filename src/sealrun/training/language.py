@@ -106,7 +106,7 @@ class LanguageModel:
         return logprobs
 
     def export(self, folder: Path, weights_sha256: str) -> None:
-        source, plan, workers = self.source, self.setting.plan, self.setting.workers
+        source, plan, workers = self.source, self.setting.plan_so_far, self.setting.workers
         # TRL's trainers edit the model's configuration.
         altered = plan.recipe.runtime.engine != "sealrun"
         only_adapter = bool(plan.recipe.lora) and not plan.model.adapter

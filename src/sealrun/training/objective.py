@@ -27,9 +27,14 @@ class Setting:
     choices: Choices = Choices()  # noqa: RUF009 (it is frozen)
     """What this start settles on."""
     step: int = 0
-    """The update whose weights an evaluation measures."""
+    """The update whose weights an evaluation measures, or an export writes."""
     on_sample: bool = False
     """Whether that evaluation is of the sample of the held-out rows."""
+
+    @property
+    def plan_so_far(self) -> Plan:
+        """For a model's card. The best model, or one that patience ended on, has had fewer updates than planned."""
+        return self.plan.model_copy(update={"total_updates": self.step})
 
     def held_out(self, dropped: Collection[int] = ()) -> tuple[list[int], int]:
         """The numbers of the held-out rows to measure now, and how many more would be if they were not `dropped`."""

@@ -23,16 +23,16 @@ def rate_factor(plan: Plan, step: int) -> float:
 
 
 def is_logged(plan: Plan, step: int) -> bool:
-    return step % plan.recipe.training.logging_steps == 0 or _is_last(plan, step)
+    return step % plan.recipe.training.logging_steps == 0 or is_last(plan, step)
 
 
 def is_evaluated(plan: Plan, step: int) -> bool:
     if (settings := plan.recipe.evaluation) is None:
         return False
-    return _is_last(plan, step) or bool(settings.every_steps and step % settings.every_steps == 0)
+    return is_last(plan, step) or bool(settings.every_steps and step % settings.every_steps == 0)
 
 
-def _is_last(plan: Plan, step: int) -> bool:
+def is_last(plan: Plan, step: int) -> bool:
     """Of this plan, or of a shorter one that its run had finished."""
     earlier = [*plan.extends, *(plan.details.stretches or ())]
     return step == plan.total_updates or any(step == each.step == each.total_updates for each in earlier)

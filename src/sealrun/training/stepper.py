@@ -129,6 +129,7 @@ class Training:
         with self.rule.final_weights() as weights:
             result = self.initial.compare(weights)
             if model_folder:
+                self.objective.setting.step = self.step
                 self.objective.export(model_folder, result["weights_sha256"])
         if self.workers.device.type == "cuda":
             result["peak_device_memory_bytes"] = max(self.workers.gather(torch.cuda.max_memory_allocated()))

@@ -75,7 +75,8 @@ class Speech(Objective):
     def export(self, folder: Path, weights_sha256: str) -> None:
         model = self.source.restored(self.model, self.workers)
         if self.workers.rank == 0:
-            save_speech_model(model, self.voice.talker, self.source.tokenizer, folder, self.plan, weights_sha256)
+            plan = self.setting.plan_so_far
+            save_speech_model(model, self.voice.talker, self.source.tokenizer, folder, plan, weights_sha256)
 
     def summary(self) -> Json:
         return {"dropped_rows": sum(map(len, self.dropped[: len(self.plan.stages)]))}
