@@ -142,7 +142,8 @@ class Appended:
         """Handles are looked for, since a logger or a CSV writer keeps its own to itself."""
         files = {(stat.st_dev, stat.st_ino) for stat in (path.stat() for path in self.paths.values() if path.exists())}
         handles: list[Any] = []
-        for each in [*self._files, *gc.get_objects()]:
+        candidates: list[Any] = [*self._files, *gc.get_objects()]
+        for each in candidates:
             if type(each) in _WRITERS:
                 with suppress(ValueError, AttributeError, OSError):  # it is closed, or has no file
                     stat = os.fstat(each.fileno())
