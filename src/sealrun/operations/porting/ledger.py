@@ -1,6 +1,5 @@
 """The keys of another tool's file, and what has become of each."""
 
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -63,7 +62,7 @@ class Ledger:
             return value  # type: ignore[return-value]
         if kind is str and type(value) in (int, float):
             value = str(value)
-        if value is not None and (not isinstance(value, kind) or (kind is float and not math.isfinite(value))):
+        if value is not None and not isinstance(value, kind):
             raise InputError(f"{self.path}: {key} is {show_value(value)}. It must be {_KINDS[kind]}.")
         return value
 

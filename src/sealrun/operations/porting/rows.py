@@ -1,5 +1,6 @@
 """Settles a ported recipe's `dataset`, `data` and held-out rows, with a look at the files that are on this machine."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -143,7 +144,7 @@ class Datasets:
     def _limit(self) -> None:
         ledger, key = self.ledger, self.ledger.find("max_samples max_train_samples")
         limits = [(rows, rows.limit) for rows in self.training + self.held_out if rows.limit]
-        if count := ledger.get(key, float):
+        if (count := ledger.get(key, float)) and math.isfinite(count):
             limits += [(rows, (key, int(count))) for rows in self.training]
         for rows, (key, most) in limits:
             if most >= (rows.count(self.settings.encoding) or most + 1):

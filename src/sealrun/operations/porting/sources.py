@@ -1,5 +1,6 @@
 """Reads where each tool's rows lie, and what it calls their columns."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -182,7 +183,7 @@ def _factory_entry(ledger: Ledger, at: str, folder: Path) -> Rows:
     ledger.open(f"{at}tags")
     for theirs, ours in _FACTORY_COLUMNS.items():
         _column(ledger, rows, ours, f"{at}columns.{theirs}")
-    if count := ledger.get(f"{at}num_samples", float):
+    if (count := ledger.get(f"{at}num_samples", float)) and math.isfinite(count):
         rows.limit = f"{at}num_samples", int(count)
     ledger.skip([f"{at}formatting", f"{at}ranking"], "a row's shape is recognised from its columns")
     ledger.skip([f"{at}file_sha1"], "the plan hashes the rows")
