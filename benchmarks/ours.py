@@ -14,6 +14,7 @@ from sealrun.models.loading import choose_device, load_model
 from sealrun.operations import planning
 from sealrun.plans.inputs import locate, planned_inputs, row_at
 from sealrun.tokens.rendering import plan_renderer
+from sealrun.tokens.sequences import Sequence
 from sealrun.training.machine import deterministic, keep_freed_memory
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
@@ -28,7 +29,7 @@ def updates(task: Task, turns: Turns) -> None:
             [line] = training.advance(step).logs["metrics.jsonl"]
             if line.get("no_signal_share"):
                 raise RuntimeError("A group was skipped, which would flatter the time.")
-            turns.report(loss=line["loss"], length=line.get("completion_length"))
+            turns.report(loss=line["loss"], length=line.get("completion_length"), logp=line.get("logp_chosen"))
 
 
 def require_no_fallback(kind: str, message: str, /, **details: object) -> None:
@@ -68,9 +69,16 @@ def inputs(task: Task) -> Facts:
     ]
     if task.workload.endswith("-grpo"):
         listed = [[{"prompt": row.prompt, **row.columns} for row in step] for step in steps]
+    elif task.workload.endswith("-dpo"):
+        listed = [[_as_pair(*renderer.sequences(row)) for row in step] for step in steps]
     else:
         listed = [[(ids, list(kept)) for row in step for ids, kept in renderer.sequences(row)] for step in steps]
     return {"updates": listed, "learning_rate": plan.recipe.training.learning_rate}
+
+
+def _as_pair(chosen: Sequence, rejected: Sequence) -> Facts:
+    start = chosen.trained[0]
+    return {"prompt_ids": chosen.ids[:start], "chosen_ids": chosen.ids[start:], "rejected_ids": rejected.ids[start:]}
 
 
 def train_and_merge(recipe: Path, merged: Path) -> None:

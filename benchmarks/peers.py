@@ -53,7 +53,8 @@ def updates(
 
         def on_log(self, _: Any, state: Any, control: Any, logs: Facts, **__: Any) -> None:
             if "loss" in logs:
-                turns.report(loss=logs["loss"], length=logs.get("completions/mean_length"), settings=described)
+                facts = {"length": logs.get("completions/mean_length"), "logp": logs.get("logps/chosen")}
+                turns.report(loss=logs["loss"], settings=described, **facts)
                 control.should_training_stop = state.global_step == task.turns
 
     given = json.loads(task.inputs.read_text())
@@ -89,6 +90,19 @@ def updates(
         dataset._unsloth_truncated_to = max(len(row["input_ids"]) for row in rows)  # or Unsloth turns padding-free off
         trainer = trl.SFTTrainer(args=config, train_dataset=dataset, **common)
         padding_free = trainer.args.padding_free  # Unsloth may overrule it
+    elif task.workload.endswith("-dpo"):
+
+        class OnOurTokens(trl.DPOTrainer):
+            """Its own would also train the line break behind each answer."""
+
+            def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+                return dataset
+
+        # Like ours, its reference is the adapter switched off, in each update. It has no padding-free DPO.
+        pairs = datasets.Dataset.from_list([pair for update in given["updates"] for pair in update])
+        config = trl.DPOConfig(**settings, train_sampling_strategy="sequential", max_length=None)
+        trainer = OnOurTokens(args=config, train_dataset=pairs, **common)
+        model.delete_adapter("ref")  # a copy that it makes of a given adapter, and that would only slow it
     else:
         rows = datasets.Dataset.from_list([row for update in given["updates"] for row in update])
         rollouts = {"num_generations": GENERATIONS, "max_completion_length": COMPLETION_TOKENS}

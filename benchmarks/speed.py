@@ -14,6 +14,7 @@ from benchmarks.side import Facts, Task
 from benchmarks.workloads import MODEL, SHAPES
 
 TARGETS = {"tools-sft": 7.5, "math-sft": 2, "tools-grpo": 7, "greedy": 5, "qwen3.5-sft": 2.5, "gpt-oss-sft": 2.5}
+TARGETS |= {"remarks-dpo": 3, "tools-dpo": 6}
 UPDATE_ROWS, GREEDY_ROWS, MEMORY_TARGET = 16, 32, 1.1
 _PEER = Python(variables=PEER_ALLOCATOR)
 
@@ -42,7 +43,7 @@ def _prepared(scratch: Path, workload: str, tiny: bool) -> tuple[Task, list[int]
     with Side(f"{workload}, preparation", scratch, Python()) as helper:
         if shape:
             helper.call("workloads:random_model", task, shape=shape)
-        elif not workload.endswith("-sft"):
+        elif not workload.endswith(("-sft", "-dpo")):
             task = replace(task, model=helper.call("workloads:briefly_tuned", task))
         return task, helper.call("workloads:prepare", task, compiled=not tiny and ("auto" if shape else True))
 
@@ -85,6 +86,9 @@ def _updates(
     if workload == "tools-grpo":
         lengths = [median(turn["length"] for turn in side[1:]) for side in (ours, theirs)]
         yield Figure(f"{workload}, our completions", lengths[0], "tokens", note=f"[TRL's: {lengths[1]:.1f}]")
+    elif workload.endswith("-dpo"):  # its first loss is log 2 on any rows
+        gap = abs(ours[0]["logp"] / theirs[0]["logp"] - 1)
+        yield Figure(f"{workload}, first log-probabilities, relative difference", gap)
     else:
         yield race.loss_difference(workload, ours, theirs)
     if operations:

@@ -12,6 +12,7 @@ from benchmarks.side import Facts, Task, Turns
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXED_FILES, KEPT = ROOT.parent / "shared" / "bench", ROOT / "build" / "benchmarks"
+PAIRS_FILE = ROOT.parent / "shared" / "data" / "preferences" / "train.jsonl"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ALPHA, STEPS, GENERATIONS, COMPLETION_TOKENS = 16, 32, 16, 8, 80
 _TEXT = "time year people way day thing world life hand part child eye place work week case point number group"
@@ -147,7 +148,7 @@ def random_model(task: Task, _: Turns, shape: str, layers: int | None = None) ->
 
 
 def _write_recipe(task: Task, training: Facts, runtime: Facts) -> None:
-    is_sft, rows = task.workload.endswith("-sft"), task.recipe.with_name("rows.jsonl")
+    has_answers, rows = task.workload.endswith(("-sft", "-dpo")), task.recipe.with_name("rows.jsonl")
     training = training | {"global_batch_size": task.rows, "bf16": task.bf16, "use_cpu": task.device == "cpu"}
     recipe: Facts = {
         "model": {"name": MODEL, "allow_download": True} if task.model == MODEL else task.model,
@@ -158,16 +159,19 @@ def _write_recipe(task: Task, training: Facts, runtime: Facts) -> None:
         "training": training,
         "runtime": runtime,
     }
-    if not is_sft:
+    if task.workload.endswith("-dpo"):
+        recipe["method"] = "dpo"
+    elif not has_answers:
         training |= {"num_generations": GENERATIONS, "max_completion_length": COMPLETION_TOKENS}
         recipe |= {"method": "grpo", "rewards": [f"{__file__}:likeness"]}
     rows.parent.mkdir(parents=True, exist_ok=True)
-    rows.write_text(rows_text(task.workload if is_sft else "tools-grpo"), encoding="utf-8")
+    rows.write_text(rows_text(task.workload if has_answers else "tools-grpo"), encoding="utf-8")
     task.recipe.write_text(json.dumps(recipe))
 
 
 def rows_source(workload: str) -> str:
-    return "fixed rows" if FIXED_FILES.exists() and workload != "long-sft" else "generated rows"
+    needed = [FIXED_FILES, PAIRS_FILE] if workload.endswith("-dpo") else [FIXED_FILES]
+    return "fixed rows" if all(map(Path.exists, needed)) and workload != "long-sft" else "generated rows"
 
 
 def rows_text(name: str) -> str:
@@ -175,6 +179,12 @@ def rows_text(name: str) -> str:
     name = "tools-sft" if name in SHAPES else name
     if (fixed := FIXED_FILES / f"{name}.jsonl").exists():
         return fixed.read_text(encoding="utf-8")
+    if name == "remarks-dpo" and PAIRS_FILE.exists():
+        return PAIRS_FILE.read_text(encoding="utf-8")
+    if name == "tools-dpo":  # the same pairs, behind the tool prompt
+        system = json.loads(rows_text("tools-sft").partition("\n")[0])["prompt"][0]
+        pairs = map(json.loads, rows_text("remarks-dpo").splitlines())
+        return "".join(json.dumps(pair | {"prompt": [system, *pair["prompt"]]}) + "\n" for pair in pairs)
     draw = random.Random(name)
 
     def words(least: int, most: int) -> str:
@@ -185,6 +195,9 @@ def rows_text(name: str) -> str:
         return {"prompt": " " + words(991, 991), "completion": " " + words(3000, 3000)}
 
     def chat_row() -> Facts:
+        if name == "remarks-dpo":
+            answers = {side: [{"role": "assistant", "content": words(4, 16)}] for side in ("chosen", "rejected")}
+            return {"prompt": [{"role": "user", "content": words(25, 60)}], **answers}
         if name == "math-sft":
             prompt, answer = [{"role": "user", "content": words(30, 90)}], words(50, 190)
         else:
