@@ -1,4 +1,5 @@
-# DPO on 3,000 pairs of short remarks. docs/preferences.md says what the rows are.
+# DPO on short remarks that could follow an assistant's reply. Put the pairs in train.jsonl, in any shape of docs/preferences.md.
+# Ours were 3,000 pairs of one good and one bad remark from ACCENTOR (Sun et al. 2021, CC BY-SA 4.0), whose crowd annotators judged them.
 schema_version: 1
 method: dpo
 model:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any
@@ -17,6 +17,7 @@ from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import LEADING_COLUMNS, Chat
 from sealrun.data.sources import find_files
 from sealrun.data.spellings import PAIRS, ROLES, VERDICTS, as_boolean, first_key
+from sealrun.errors import InputError
 from sealrun.storage import Json
 
 _WHOLE = ("messages", "conversations")
@@ -122,13 +123,12 @@ JUDGED = Preferences("verdicts", takes_single=True)
 
 def shape_in(source: Source, settings: DataSettings) -> Preferences | None:
     """What a file's first rows are. Rows whose labels are all true, or are classes, are plain examples."""
-    mapping = column_mapping(settings.columns, JUDGED.columns)
-    with closing(read_records(find_files(source)[0][0], settings.encoding)) as records:
+    file = find_files(source)[0][0]
+    # Whatever is wrong with the file or the settings, opening the rows will say it better.
+    with suppress(InputError, RowError, LookupError), closing(read_records(file, settings.encoding)) as records:
+        mapping = column_mapping(settings.columns, JUDGED.columns)
         for _, record in islice(records, _RECORDS_TO_RECOGNISE):
-            try:
-                columns = renamed(record, mapping)[0] if isinstance(record, dict) else {}
-            except RowError:  # reading the rows will say where
-                return None
+            columns = renamed(record, mapping)[0] if isinstance(record, dict) else {}
             if any(columns.keys() >= set(pair) for pair in PAIRS):
                 return PAIRED
             if (name := first_key(columns, VERDICTS)) not in columns or as_boolean(columns[name]) is None:

@@ -76,7 +76,7 @@ def evaluate_ranking(
         else:
             try:
                 own = _own_reference(model.name, pin)
-                model.reference = own and admit(_Model(str(own.folder), own, model.layout))
+                model.reference = admit(_Model(str(own.folder), own, model.layout)) if own else None
             except InputError as error:
                 cause = str(error).splitlines()[0]
                 notes.append(
@@ -104,7 +104,7 @@ def evaluate_ranking(
         _as_written(row, settings.system) | {"dropped": number in dropped} | line | {"columns": columns}
         for number, (row, line, columns) in enumerate(zip(rows, first.lines, own_columns(rows), strict=True))
     ]
-    result = {"data": request.data, "scorer": None, "rows": len(rows), "dropped": len(dropped), "logged": {}}
+    result: Json = {"data": request.data, "scorer": None, "rows": len(rows), "dropped": len(dropped), "logged": {}}
     result = first.summary() | result
     for second in other:
         both = {
@@ -125,7 +125,9 @@ class _Ranked:
         self.by: dict[str, list[Measured]] = {self.rule: [], "likelihood": []}
         self.lines: list[Json] = []
         for number, (row, own) in enumerate(zip(rows, found[model.key], strict=True)):
-            gaps = dict[str, float](margins(row, own, model.reference and found[model.reference.key][number]).items())
+            gaps = dict[str, float](
+                margins(row, own, found[model.reference.key][number] if model.reference else None).items()
+            )
             good = own[0] if own and row.good else None
             measured = Measured(
                 row.place, loss=good and -good.logprob / good.tokens, target_tokens=good.tokens if good else 0

@@ -71,7 +71,7 @@ def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None,
 def method_for(source: Source, settings: DataSettings) -> str | None:
     """The one whose rows these are, if they judge answers."""
     shape = shape_in(source, settings)
-    return shape and next(name for name in METHODS if spec_named(name).conversations is shape)
+    return next((name for name in METHODS if shape and spec_named(name).conversations is shape), None)
 
 
 def split_overrides(overrides: Json) -> tuple[Json, Json]:

@@ -17,7 +17,7 @@ from sealrun.usercode import UserFunction
 
 class Sft(Method):
     objective = "sealrun.training.objectives.sft:Sft"
-    trl_executor = "sealrun.integrations.sft:SftOnTrl"
+    trl_executor: ClassVar[str | None] = "sealrun.integrations.sft:SftOnTrl"
     inspector = "sealrun.operations.inspection:inspect_conversations"
     measurer = "sealrun.tokens.measuring:Conversations"
     keys = frozenset(
