@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, Self
 
 from sealrun.errors import InputError, SealrunError, near_miss
@@ -56,6 +56,20 @@ def own_process() -> Iterator[None]:
             timer.start()
 
 
+@contextmanager
+def running(overdue: Callable[[float], SealrunError | None]) -> Iterator[None]:
+    """Around a wait for the user's code, which a stop of the run may then cut short. `overdue` is as for `watched`."""
+    calls.began = time.monotonic()
+    try:
+        with watched(overdue, foreign=True):
+            yield
+    except BaseException:
+        calls.broke_off = True
+        raise
+    finally:
+        calls.began = None
+
+
 @dataclass(frozen=True)
 class UserFunction:
     file: Path
@@ -91,12 +105,15 @@ class UserFunction:
             raise InputError(f'{self.file} defines no function "{self.name}". {hint}')
         return sources
 
-    def load(self, failure: type[SealrunError] = InputError) -> "LoadedFunction":
-        """Executes the file, and raises `failure` if that raises."""
-        sources = self.sources()
+    def load(
+        self, failure: type[SealrunError] = InputError, modules: dict[Any, ModuleType] | None = None
+    ) -> "LoadedFunction":
+        """Executes the file, unless `modules` has it from an earlier call, and raises `failure` if that raises."""
+        sources, modules = self.sources(), {} if modules is None else modules
+        key = self.file, sources.sha256
         with self.in_time(), redirect_stdout(sys.stderr):  # stdout belongs to --json
             try:
-                module = sources.execute()
+                module = modules[key] = modules.get(key) or sources.execute()
             except (Exception, SystemExit) as error:
                 raise failure(f"Loading {self} raised {self.describe(error)}. Correct the file.") from error
         if not callable(function := vars(module).get(self.name)):
@@ -122,16 +139,9 @@ class UserFunction:
             )
 
         caller, began = threading.get_ident(), time.monotonic()
-        calls.began = began
-        try:
-            with watched(overdue, foreign=True):
-                yield
-            calls.longest = max(calls.longest, time.monotonic() - began)
-        except BaseException:
-            calls.broke_off = True
-            raise
-        finally:
-            calls.began = None
+        with running(overdue):
+            yield
+        calls.longest = max(calls.longest, time.monotonic() - began)
 
     def describe(self, error: BaseException) -> str:
         """The error, with the last line of the user's code that it passed through."""

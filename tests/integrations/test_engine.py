@@ -89,7 +89,7 @@ def by_prompt(objective, prompts, seeds):
 
 @pytest.mark.parametrize(("loss_type", "lora"), [("grpo", {"r": 4}), ("dapo", None), ("dr_grpo", {"r": 4})])
 def test_on_the_same_rollouts_both_engines_take_the_same_grpo_updates(tmp_path, monkeypatch, loss_type, lora):
-    monkeypatch.setattr("sealrun.training.objectives.grpo.Grpo._sample", by_prompt)
+    monkeypatch.setattr("sealrun.training.objectives.rollouts.Rollouts._sample", by_prompt)
     monkeypatch.setattr("sealrun.integrations.trainers.PlannedGrpo.complete", by_prompt)
     keys = grpo_keys(tmp_path, loss_type=loss_type, mask_truncated_completions=True, adam_epsilon=1e-5) | {"lora": lora}
     run(write_recipe(tmp_path, "ours", **keys))
@@ -199,7 +199,7 @@ def test_grpo_on_two_workers_takes_the_updates_of_one_on_its_rollouts(tmp_path, 
     def as_drawn(objective, prompts, seeds):
         return [Completion(line["completion_ids"], line["finished"]) for _, line in zip(prompts, drawn, strict=False)]
 
-    monkeypatch.setattr("sealrun.training.objectives.grpo.Grpo._sample", as_drawn)
+    monkeypatch.setattr("sealrun.training.objectives.rollouts.Rollouts._sample", as_drawn)
     run(write_recipe(tmp_path, "ours", **keys))
     assert_alike(tmp_path / "ours", tmp_path / "run")
 

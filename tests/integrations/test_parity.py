@@ -124,7 +124,7 @@ def grpo_update(folder, lora, **shared):
     def roll_out(asked, trainer):
         return {"prompt_ids": prompts, "completion_ids": [made.ids for made in fixed_completions()], "logprobs": None}
 
-    ours.objective.sampler = complete
+    ours.objective.rollouts.sampler = complete
     outcome = ours.backward(1)
     exec(REWARDS, functions := {})
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}

@@ -42,7 +42,7 @@ def recipe(tmp_path, monkeypatch):
         texts = [reply for prompt in prompts for asked, reply in REPLIES.items() if asked in tokenizer.decode(prompt)]
         return [Completion(tokenizer.encode(text, add_special_tokens=False), True) for text in texts]
 
-    for module in ("evaluation.scoring", "evaluation.candidate", "training.objectives.grpo"):
+    for module in ("evaluation.scoring", "evaluation.candidate", "training.objectives.rollouts"):
         monkeypatch.setattr(f"sealrun.{module}.generate", generate)
     monkeypatch.setattr("sealrun.integrations.trainers.PlannedGrpo.complete", generate)
     common = {"model": str(tmp_path / "base"), "data": {"tools": "tools.json"}, "training": {"max_steps": 1}}

@@ -12,7 +12,7 @@ from support.tiny import save_tiny_model
 import sealrun
 from sealrun.operations import planning, training
 from sealrun.runs.interfaces import say_nothing
-from sealrun.training.objectives.rewards import advantages
+from sealrun.training.objectives.rollouts import advantages
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
 
@@ -55,8 +55,8 @@ def test_a_row_that_comes_twice_in_one_update_is_sampled_afresh(tmp_path):
 
 def test_an_unscored_completion_leaves_the_baseline():
     spread = statistics.stdev([1.0, 3.0]) + 1e-4
-    assert advantages([1.0, None, 3.0]) == [-1 / spread, 0.0, 1 / spread]
-    assert advantages([0.1, 0.1, 0.1]) == advantages([None, 5.0, None]) == [0.0] * 3
+    assert advantages([[1.0, None, 3.0]], "group") == [[-1 / spread, 0.0, 1 / spread]]
+    assert advantages([[0.1, 0.1, 0.1], [None, 5.0, None]], "group") == [[0.0] * 3] * 2
 
 
 def first_gradient_norm(folder, name, reward, **steps):
@@ -144,7 +144,7 @@ def test_a_reward_sees_the_trainers_state_and_logs_and_a_rollout_names_its_row(t
 
 def test_a_run_whose_rollouts_name_no_place_still_replays(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("sealrun.training.objectives.grpo.Rollout.line", lambda rollout: {"row": rollout.row})
+        earlier.setattr("sealrun.training.objectives.rollouts.Rollout.line", lambda rollout: {"row": rollout.row})
         run(grpo_recipe(tmp_path, training={"max_steps": 1}))
     assert sealrun.verify(tmp_path / "run", replay=True)["replay"]["ok"]
 

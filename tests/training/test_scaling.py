@@ -14,7 +14,7 @@ from sealrun.operations import planning
 from sealrun.plans.recipe import TrainingSettings
 from sealrun.runs.interfaces import Diverged
 from sealrun.training import scaling
-from sealrun.training.objectives.grpo import Grpo
+from sealrun.training.objectives.rollouts import Rollouts
 from sealrun.training.objectives.sft import Sft
 from sealrun.training.scaling import LossScale
 
@@ -34,11 +34,11 @@ def test_updates_that_overflow_are_those_of_fp32_and_resume_to_the_same_bits(tmp
     monkeypatch.setattr(LossScale.__init__, "__defaults__", (2.0**24, 0))
     monkeypatch.setattr(scaling, "_CALM_UPDATES", 2)
     steps = {"max_steps": 5, "learning_rate": 1e-3}
-    drawn, sample = [], Grpo._sample
+    drawn, sample = [], Rollouts._sample
     with monkeypatch.context() as patch:  # in fp32 a draw may fall on the next token, so that run replays these
-        patch.setattr(Grpo, "_sample", lambda *arguments: drawn.append(sample(*arguments)) or drawn[-1])
+        patch.setattr(Rollouts, "_sample", lambda *arguments: drawn.append(sample(*arguments)) or drawn[-1])
         unbroken = run(write(tmp_path, "half", training=steps | FP16))
-        patch.setattr(Grpo, "_sample", lambda *arguments: sample(*arguments) and drawn.pop(0))
+        patch.setattr(Rollouts, "_sample", lambda *arguments: sample(*arguments) and drawn.pop(0))
         wide = run(write(tmp_path, "wide", training=steps))
     run(recipe := write(tmp_path, "run", training=steps | FP16), pause_after=3)
     assert run(recipe)["weights_sha256"] == unbroken["weights_sha256"] != wide["weights_sha256"]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sealrun.compute.attention import Window
+from sealrun.compute.cutoff import Cutoff
 from sealrun.compute.devices import repeats_ignored, tuning
 from sealrun.compute.kernels.base import Softmax
 from sealrun.compute.layout import Trunk
@@ -91,7 +92,7 @@ class Decoding:
         """Takes [steps, rows] numbers from 0 to 1, and gives as many tokens. A row that has ended gives any."""
 
         def step() -> Tensor:
-            return choose(self.logits(), self.draws[: self.rows], temperature)
+            return choose(self.logits(), self.draws[: self.rows], temperature, self.network.head.cutoff)
 
         chosen = []
         for drawn in send(draws, self.network.device):
@@ -177,10 +178,13 @@ def _with_shared(by_row: Tensor, shared: Tensor) -> Tensor:
     return product.view(shared.shape[0], by_row.shape[0], by_row.shape[2], shared.shape[2]).transpose(0, 1)
 
 
-def choose(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
+def choose(logits: Tensor, draws: Tensor, temperature: float, cutoff: Cutoff | None = None) -> Tensor:
     """[rows, vocabulary] and [rows, 1] give [rows]. Greedy at temperature 0."""
     best, chosen = logits.max(dim=1, keepdim=True)
     if temperature:
-        cumulative = (logits - best).div_(temperature).exp_().cumsum(dim=1, dtype=torch.float64)
+        scaled = (logits - best).div_(temperature)
+        if cutoff:
+            scaled.masked_fill_(cutoff.excluded(scaled), -torch.inf)
+        cumulative = scaled.exp_().cumsum(dim=1, dtype=torch.float64)
         chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
     return torch.where(best.isfinite(), chosen, DIVERGED)[:, 0]

@@ -63,11 +63,25 @@ def prefill(network: Network, prompts: list[list[int]]) -> Trunk | None:
 
 
 @torch.no_grad()
+def remembered(network: Network, trunk: Trunk | None, prompts: list[list[int]]) -> Trunk | None:
+    """`trunk` and all that the prompts add to it, to generate from. It stays as it is if they would not fit."""
+    if network.path == "plain":
+        return None
+    prefixes, pass_tokens = [prompt[:-1] for prompt in prompts], min(network.max_tokens, _LARGEST_PASS)
+    added = len(Tree(prefixes)) - (len(Tree([ids[: len(trunk.slots(ids))] for ids in prefixes])) if trunk else 0)
+    held = len(trunk.positions) if trunk else 0
+    if not 0 < added <= min(_PREFILLED_PASSES * pass_tokens, _CACHED_PASSES * pass_tokens - held):
+        return trunk
+    with generating(network):
+        return network.extend(trunk, prefixes)
+
+
+@torch.no_grad()
 def generate(
     network: Network,
     prompts: list[list[int]],
     stop_ids: Collection[int],
-    max_new_tokens: int,
+    max_new_tokens: int | list[int],
     *,
     temperature: float = 0.0,
     seeds: list[int] | None = None,
@@ -79,12 +93,12 @@ def generate(
     `watch` gets a completion's tokens whenever it has one more, and says whether it may go on.
     """
     context = context_length(network.causal_lm.config)
-    requests = []
-    for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True):
-        room = min(max_new_tokens, context - len(prompt)) if context else max_new_tokens
+    requests, rooms = [], max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    for prompt, seed, most in zip(prompts, seeds or range(len(prompts)), rooms, strict=True):
+        room = min(most, context - len(prompt)) if context else most
         requests.append(_Request(prompt, room, stop_ids, random.Random(seed), watch))
     waiting = sorted((request for request in requests if request.room > 0), key=lambda request: request.prompt)
-    with generating(network, packs=max_new_tokens >= _STEPS_WORTH_PACKING):
+    with generating(network, packs=max(rooms, default=0) >= _STEPS_WORTH_PACKING):
         if network.path == "plain":
             for request in waiting:
                 _decode_plainly(network, request, temperature)
@@ -180,7 +194,8 @@ def _decode_plainly(network: Network, request: _Request, temperature: float) -> 
 
     def force(ids: Tensor, logits: Tensor) -> Tensor:
         nonlocal goes_on
-        token = choose(logits.float(), logits.new_tensor([[request.draws.random()]], dtype=torch.float64), temperature)
+        draw = logits.new_tensor([[request.draws.random()]], dtype=torch.float64)
+        token = choose(logits.float(), draw, temperature, network.head.cutoff)
         goes_on = request.take(int(token))
         return torch.full_like(logits, -torch.inf).index_fill_(1, token, 0.0)
 

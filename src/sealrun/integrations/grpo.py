@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from sealrun.compute.generation import Completion
 from sealrun.integrations.executor import OnTrl
 from sealrun.integrations.trainers import PlannedGrpo
 from sealrun.storage import Json
 from sealrun.training.executor import Work
-from sealrun.training.objectives.grpo import Grpo, Rollout
+from sealrun.training.objectives.grpo import Grpo
+from sealrun.training.objectives.rollouts import Rollout
 
-_IDLE: dict[str, Any] = {"prompt_ids": [0], "completion_ids": [0], "env_mask": [0], "reward": 0.0}
+_IDLE: dict[str, Any] = {"prompt_ids": [0], "completion_ids": [0], "env_mask": [0], "reward": None}
 
 
 class GrpoOnTrl(OnTrl):
@@ -18,16 +20,16 @@ class GrpoOnTrl(OnTrl):
         super().__init__(objective.model)
         self.counts, self.training = objective.counts, objective.training
         self.trainer = PlannedGrpo(objective.model)
-        objective.sampler = self.trainer.complete
+        objective.rollouts.sampler, objective.rollouts.turn_sampler = self.trainer.complete, lambda: self._turn
 
     def own_terms(self, work: Work) -> dict[str, float]:
-        workers, entries = self.workers, [self._entry(*item) for item in work.items]
+        workers, entries = self.workers, list(map(self._entry, work.items))
         while not entries or len(entries) % workers.size:  # TRL needs whole groups, and equal shares
             entries += [_IDLE] * self.training.num_generations
         longest = sum(max(len(entry[key]) for entry in entries) for key in ("prompt_ids", "completion_ids"))
         own = {key: [entry[key] for entry in workers.own_part(entries)] for key in _IDLE}
         batches = self.trainer.prepare(own, self.network.rows_per_pass(longest))
-        counted = max(1, sum(self.counts(rollout) for _, rollout in work.items))
+        counted = max(1, sum(self.counts(rollout) for rollout in work.items))
         for batch in batches:
             # But for dapo, TRL takes the mean over a batch's completions, and ours is over those of the update.
             share = len(batch["advantages"]) * workers.size / counted
@@ -37,6 +39,12 @@ class GrpoOnTrl(OnTrl):
         kl = sum(mean * count for mean, count in zip(self.trainer.divergences(), tokens, strict=False))
         return {"loss": loss, "kl": kl}
 
-    def _entry(self, prompt: list[int], rollout: Rollout) -> Json:
-        ids, mask = rollout.completion_ids, [int(self.counts(rollout))] * len(rollout.completion_ids)
-        return {"prompt_ids": prompt, "completion_ids": ids, "env_mask": mask, "reward": rollout.reward}
+    def _turn(self, contexts: list[list[int]], seeds: list[int], rooms: list[int]) -> list[Completion]:
+        """TRL has one limit for all rows, so each is cut to its own afterwards."""
+        pairs = zip(self.trainer.complete(contexts, seeds), rooms, strict=True)
+        return [made if len(made.ids) <= room else Completion(made.ids[:room], False) for made, room in pairs]
+
+    def _entry(self, rollout: Rollout) -> Json:
+        ids, trained = rollout.completion_ids, set(rollout.sampled if self.counts(rollout) else ())
+        mask = [int(place in trained) for place in range(len(ids))]
+        return {"prompt_ids": rollout.prompt, "completion_ids": ids, "env_mask": mask, "reward": rollout.reward}

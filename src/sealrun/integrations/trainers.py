@@ -88,6 +88,7 @@ class PlannedGrpo(Planned, GRPOTrainer):  # type: ignore[misc]
             per_device_train_batch_size=training.num_generations,
             generation_kwargs={"eos_token_id": model.source.stop_ids or None},
             **training.model_dump(include={"num_generations", "max_completion_length", "temperature", "loss_type"}),
+            **training.model_dump(include={"scale_rewards", "use_bias_correction_kl"}),
         )
         unused, tokenizer = Dataset.from_list([{"prompt": ""}]), _tokenizer(model)
         super().__init__(model.network.model, _scored, config, train_dataset=unused, processing_class=tokenizer)

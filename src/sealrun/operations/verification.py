@@ -111,6 +111,7 @@ def _replay(plan: Plan, folder: Path, stretches: list[Stretch], rendezvous: Rend
             as_then.enter_context(deterministic(enabled=then.recipe.runtime.deterministic))
             stepper = Training(then, team, seal.run.choices, say_nothing)
             stepper.rule.files = seal.execution["workers"]  # so equal tensors give the hashes that the seal has
+            stepper.objective.replay_from(folder)
             return stepper
 
         return {"stretches": [replaying.replay(folder, stepper_for, team, stretch) for stretch in stretches]}

@@ -41,6 +41,9 @@ def _lacking(recipe: Recipe) -> list[str]:
         "training.parameter_groups": recipe.training.parameter_groups,
         "training.router_aux_loss_coef": recipe.training.router_aux_loss_coef,
         "training.fp16 (its trainers skip the rows of an update that overflows)": recipe.training.fp16,
+        "training.top_p, top_k or min_p (its loss takes no account of them)": (
+            recipe.training.top_p < 1 or recipe.training.top_k or recipe.training.min_p
+        ),
         "lm_head in lora.target_modules": "lm_head" in targets,
         "runtime.compile true": runtime.compile is True,
         "decentralized": recipe.decentralized,

@@ -32,7 +32,7 @@ class _InMemory(UserFunction):
     def __str__(self) -> str:
         return self.name
 
-    def load(self, failure: type[SealrunError] = InputError) -> LoadedFunction:
+    def load(self, failure: type[SealrunError] = InputError, modules: Any = None) -> LoadedFunction:
         return LoadedFunction(self.function, "")
 
     def describe(self, error: BaseException) -> str:
@@ -81,7 +81,8 @@ class FunctionScorer(Scorer):
     def _call(self, arguments: Json) -> Any:
         # Copies keep the function from changing rows that are still to be trained on; stdout belongs to --json.
         with redirect_stdout(sys.stderr):
-            values = self.loaded.function(**copy.deepcopy(self.loaded.accepted(arguments)))
+            itself = {id(each): each for each in arguments.get("environments", ()) if not isinstance(each, list | dict)}
+            values = self.loaded.function(**copy.deepcopy(self.loaded.accepted(arguments), itself))
             return _awaited(values) if inspect.iscoroutine(values) else values
 
     def _find_failing_row(self, rows: list[Row], arguments: Json, error: BaseException) -> tuple[str, BaseException]:
@@ -132,11 +133,15 @@ class _Log:
 
 
 def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+    future = asyncio.run_coroutine_threadsafe(coroutine, event_loop())
     try:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C, the function must not go on in the background
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    return _event_loop(os.getpid())
 
 
 @functools.cache
@@ -165,17 +170,15 @@ def _arguments(rows: list[Row], replies: list[Reply]) -> Json:
     arguments: Json = {name: [row.columns.get(name) for row in rows] for name in names}
     if any(row.tools for row in rows):
         arguments["tools"] = [row.tools for row in rows]
+    if replies[0].environment is not None:
+        arguments["environments"] = [reply.environment for reply in replies]
+    # An episode is a conversation, however its prompt was written.
+    pairs = [(row, reply, row.as_text and not reply.messages) for row, reply in zip(rows, replies, strict=True)]
     return arguments | {
         "solution": [reference(row) for row in rows],
-        "prompts": [row.prompt[-1]["content"] if row.as_text else row.prompt for row in rows],
+        "prompts": [row.prompt[-1]["content"] if as_text else row.prompt for row, _, as_text in pairs],
         "completions": [
-            reply.unframed if row.as_text else [_message(reply)] for row, reply in zip(rows, replies, strict=True)
+            reply.unframed if as_text else reply.messages or [reply.message()] for _, reply, as_text in pairs
         ],
         "completion_ids": [reply.ids for reply in replies],
     }
-
-
-def _message(reply: Reply) -> Json:
-    calls = [{"type": "function", "function": call} for call in reply.calls or ()]
-    parts = {"reasoning_content": reply.thought, "tool_calls": calls}
-    return {"role": "assistant", "content": reply.unframed} | {key: part for key, part in parts.items() if part}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sealrun.scoring.calls import Tools, as_calls, composed, same_calls, typed
 from sealrun.scoring.common_forms import common_calls
@@ -40,6 +40,16 @@ class Reply:
     """Its calls, whose arguments may be `Untyped`. None if one is begun and cannot be read."""
     tools: Tools
     form: "Form"
+    messages: list[Json] | None = None
+    """If it is the last turn of an episode: all its turns and results. `ids` are then those of the whole episode."""
+    environment: Any = None
+    reward: float | None = None
+    """The environment's own."""
+
+    def message(self) -> Json:
+        calls = [{"type": "function", "function": call} for call in self.calls or ()]
+        parts = {"reasoning_content": self.thought, "tool_calls": calls}
+        return {"role": "assistant", "content": self.unframed} | {key: part for key, part in parts.items() if part}
 
     @property
     def calls(self) -> list[Json] | None:

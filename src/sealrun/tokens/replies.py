@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from sealrun.data.problems import check_rows
@@ -47,6 +47,13 @@ class ReplyReader:
         written, opened = self.renderer.decode(ids), self.renderer.text(prompt[-_PROMPT_TAIL:])
         template = self._template(row)
         return template.form.read(written, row.tools, prompt=opened if template.closes_thoughts else "", ids=ids)
+
+    def message(self, row: Row, reply: Reply) -> Json:
+        """A turn of an episode. As in TRL, its content is only what it says before its calls."""
+        if not reply.found:
+            return reply.message()
+        said, opening, _ = reply.unframed.partition(self._template(row).call_opening)
+        return reply.message() | {"content": said.rstrip() if opening else ""}
 
     def require_readable(self, rows: Iterable[Row], scorer: Scorer) -> None:
         """Refuses the rows on which a model that wrote the reference, as its template does, would score 0."""
@@ -100,6 +107,12 @@ class _Template:
     def calling(self, calls: Sequence[Json]) -> str:
         """The reply that makes these calls. Empty if the template refuses it."""
         return self._reply(self._rendered(self._question, [PROBE_TOOL], _calling(calls)), self._with_tools)
+
+    @cached_property
+    def call_opening(self) -> str:
+        """The tag or the character with which it begins a call."""
+        found = re.match(r"<[^<>]+>|\[[A-Z_]+\]|.", self.form.read(self.calling(KNOWN_CALLS[:1])).text)
+        return found[0] if found else "<tool_call>"
 
     def _answering(self, text: str) -> str:
         return self._reply(self._rendered(self._question, None, {"content": text}), self._plain)

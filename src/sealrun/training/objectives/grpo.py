@@ -1,8 +1,7 @@
 """GRPO with one update for each batch of rollouts, so the ratio to the sampling policy is 1 and is never clipped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from collections.abc import Sequence as Items
-from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -11,50 +10,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sealrun.compute.generation import Completion, generate
+from sealrun.compute.cutoff import Cutoff
 from sealrun.compute.layout import Trunk
 from sealrun.compute.passes import Group
-from sealrun.errors import SealrunError
+from sealrun.episodes.records import tool_metrics
 from sealrun.models.transfer import send
-from sealrun.runs.interfaces import Diverged, NotBegun
-from sealrun.storage import Json, derive_seed
+from sealrun.plans.inputs import planned_scorer
+from sealrun.plans.methods.grpo import tool_code
+from sealrun.plans.methods.table import spec_of
+from sealrun.scoring.rewards import Rewards
+from sealrun.storage import Json
 from sealrun.tokens.sequences import Sequence
-from sealrun.training.executor import Outcome, Sums, Work, each
+from sealrun.training.executor import Outcome, Sums, Work
 from sealrun.training.language import LanguageModel
 from sealrun.training.objective import Objective, Setting
+from sealrun.training.objectives.agency import HELD_OUT, ROLLOUTS, Agency
 from sealrun.training.objectives.conversations import Conversations, users_metrics
-from sealrun.training.objectives.rewards import Rewards, advantages
-from sealrun.training.prefills import Prefills
+from sealrun.training.objectives.rollouts import Rollout, Rollouts
 
 _QUIET_UPDATES = 10
 _ENOUGH_TO_JUDGE = 16
-Sampler = Callable[[list[list[int]], list[int]], list[Completion]]
-"""Takes prompts, and a seed for each."""
-
-
-@dataclass
-class Rollout:
-    row: int
-    sample: int
-    """Counted over all of the row's rollouts in the update, since two epochs can meet in one."""
-    completion: str
-    completion_ids: list[int]
-    finished: bool
-    reward: float | None
-    rewards: list[float | None]
-    advantage: float = 0.0
-    place: str = ""
-    extra: Json = field(default_factory=dict)
-    logged: dict[str, float] = field(default_factory=dict)
-
-    def line(self) -> Json:
-        return {key: value for key, value in asdict(self).items() if key != "logged" and value != {}}
 
 
 class Grpo(Objective):
     def __init__(self, setting: Setting) -> None:
+        plan, self.training = setting.plan, setting.plan.recipe.training
+        self.agency = Agency(setting) if tool_code(plan.recipe) else None
         super().__init__(setting)
-        self.rewards, self.training = Rewards(self.plan), self.plan.recipe.training
+        weighted = [(planned_scorer(plan, reward.name), reward.weight) for reward in spec_of(plan.recipe).rewards]
+        self.rewards = Rewards(weighted, plan.recipe.environment)
         self.rows = rows = Conversations(setting, reserve=self.training.max_completion_length)
         for stage, kept in zip(self.inputs.stages, rows.stages, strict=True):
             dropped = set(map(int, kept.overlong))
@@ -65,43 +49,55 @@ class Grpo(Objective):
         self.module = self.network = self.model.network
         self.orders = rows.orders
         self.totals = {"updates_with_signal": 0}
-        self.sampler: Sampler = self._sample
+        for network in filter(None, (self.network, self.model.frozen)):
+            network.head.cutoff = Cutoff(self.training.top_k, self.training.top_p, self.training.min_p)
+        if self.agency:
+            setting.choices = setting.choices.model_copy(update={"tools": self.agency.tools})
+        self.rollouts = Rollouts(rows, self.network, self.rewards, self.agency)
         self._ended: list[bool] | None = []
         """For each early completion, whether it ended by itself. None once the user has been told."""
         self._trunk: Trunk | None = None
         """The prompts of the share whose passes come next."""
 
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
-        self._prefills = Prefills(self.network)
-        prompts = {row: sequence.ids for row in rows for sequence in self.rows.stages[stage][row]}
-        rollouts = self._roll_out(step, stage, [row for row in rows if row in prompts], prompts)
-        size = self.training.num_generations
-        siblings = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
-        for members in siblings:
-            for rollout, advantage in zip(members, advantages([member.reward for member in members]), strict=True):
-                rollout.advantage = advantage
+        groups, drawn = self.rollouts.of_update(step, stage, rows)
+        rollouts = [rollout for group in groups for rollout in group]
         counted = [rollout for rollout in rollouts if self.counts(rollout)]
         self._watch_signal(step, counted)
         self._watch_cuts(step, rollouts)
-        targets = sum(len(rollout.completion_ids) for rollout in counted)
+        if self.agency:
+            self.agency.watch([rollout.episode for rollout in drawn])
+        targets = sum(len(rollout.sampled) for rollout in counted)
 
         def outcome(sums: Sums) -> Outcome:
-            metrics = _describe(siblings) | ({"kl": sums["kl"] / max(targets, 1)} if self.training.beta else {})
-            metrics |= self.rewards.means([rollout.rewards for rollout in rollouts])
-            metrics |= users_metrics(rollout.logged for rollout in rollouts)
-            tokens = sum(len(prompts[rollout.row]) + len(rollout.completion_ids) for rollout in rollouts)
-            lines = [{"step": step, "stage": self.plan.stages[stage].name} | rollout.line() for rollout in rollouts]
-            return Outcome(sums["loss"], tokens, metrics, {"rollouts.jsonl": lines})
+            first = [rollout for rollout in drawn if not rollout.attempt]  # later draws would bias every mean
+            metrics = _describe(first, groups) | ({"kl": sums["kl"] / max(targets, 1)} if self.training.beta else {})
+            metrics |= self.rewards.means([rollout.rewards for rollout in first])
+            metrics |= users_metrics(rollout.logged for rollout in first)
+            if self.training.max_resamples:
+                metrics["resampled_groups"] = (len(drawn) - len(first)) // self.training.num_generations
+            metrics |= tool_metrics([rollout.episode for rollout in drawn if rollout.episode])
+            tokens = sum(len(rollout.prompt) + len(rollout.completion_ids) for rollout in rollouts)
+            lines = [{"step": step, "stage": self.plan.stages[stage].name} | rollout.line() for rollout in drawn]
+            return Outcome(sums["loss"], tokens, metrics, {ROLLOUTS: lines})
 
-        items = [(prompts[rollout.row], rollout) for rollout in rollouts]
-        work = Work(items, self._groups, self._passes, partial(self._loss, len(counted), targets), outcome)
+        work = Work(rollouts, self._groups, self._passes, partial(self._loss, len(counted), targets), outcome)
         return self.model.balanced(work, len(counted))
 
     def evaluate(self) -> dict[str, float]:
-        rows, evaluation = self.rows, self.plan.recipe.evaluation
+        rows, evaluation, agency = self.rows, self.plan.recipe.evaluation, self.agency
         assert evaluation is not None
         room = evaluation.max_new_tokens if rows.scorer else self.training.max_completion_length
-        return rows.score(self.network, rows.scorer or self.rewards, room) | rows.held_out_counts()
+        scorer = rows.scorer or self.rewards
+        metrics = rows.score(self.network, agency.judge(scorer) if agency else scorer, room) | rows.held_out_counts()
+        if agency:
+            self.evaluation_logs[HELD_OUT] = lines = agency.judged()
+            metrics |= {f"eval_{name}": n for name, n in tool_metrics([line["episode"] for line in lines]).items()}
+        return metrics
+
+    def replay_from(self, run: Path) -> None:
+        if self.agency:
+            self.agency.replay_from(run)
 
     def export(self, folder: Path, weights_sha256: str) -> None:
         self.model.export(folder, weights_sha256)
@@ -112,40 +108,6 @@ class Grpo(Objective):
     def counts(self, rollout: Rollout) -> bool:
         """The one mask, for the loss and for its denominator."""
         return rollout.reward is not None and (rollout.finished or not self.training.mask_truncated_completions)
-
-    def _roll_out(self, step: int, stage: int, rows: list[int], prompts: dict[int, list[int]]) -> list[Rollout]:
-        """All the rollouts of the update, row by row. They are made and scored share by share."""
-        size = self.training.num_generations
-        samples = [(row, rows[:n].count(row) * size + k) for n, row in enumerate(rows) for k in range(size)]
-
-        def sample(share: Items[tuple[int, int]]) -> list[Rollout]:
-            seeds = [derive_seed(self.plan.recipe.seed, "rollout", step, *key) for key in share]
-            asked, shown = [self.inputs.stages[stage][row] for row, _ in share], [prompts[row] for row, _ in share]
-            completions = self.sampler(shown, seeds)
-            replies = list(map(self.rows.reader.read, asked, shown, (made.ids for made in completions)))
-            scores = self.rewards.each(asked, replies, self.rows.trainer_state(step - 1))
-            rollouts = []
-            for key, row, reply, made, own in zip(share, asked, replies, completions, scores, strict=True):
-                total, values = self.rewards.total(own), [score.value for score in own]
-                about: Json = {"place": row.place, "extra": total.extra, "logged": total.logged}
-                rollouts.append(Rollout(*key, reply.written, made.ids, made.finished, total.value, values, **about))
-            return rollouts
-
-        try:
-            return each(self.workers, samples, sample)
-        except Diverged:
-            raise
-        except SealrunError as error:
-            raise NotBegun(str(error)) from error
-
-    def _sample(self, prompts: list[list[int]], seeds: list[int]) -> list[Completion]:
-        trunk = self._prefills.for_sampling(prompts)
-        room, temperature, stops = (
-            self.training.max_completion_length,
-            self.training.temperature,
-            self.rows.source.stop_ids,
-        )
-        return generate(self.network, prompts, stops, room, temperature=temperature, seeds=seeds, trunk=trunk)
 
     def _watch_signal(self, step: int, counted: list[Rollout]) -> None:
         self.totals["updates_with_signal"] += any(rollout.advantage for rollout in counted)
@@ -170,16 +132,16 @@ class Grpo(Objective):
             )
             self._ended = None
 
-    def _groups(self, share: Items[tuple[list[int], Rollout]]) -> list[Group]:
+    def _groups(self, share: Items[Rollout]) -> list[Group]:
         """A rollout's facts are its advantage, and its reference log-probabilities if there is a KL term."""
-        beta, self._trunk = self.training.beta, self._prefills.for_training([prompt for prompt, _ in share])
+        beta, self._trunk = self.training.beta, self.rollouts.prefills.for_training([each.prompt for each in share])
         always = beta or self.training.router_aux_loss_coef  # these terms need no advantage
-        own = [(prompt, rollout) for prompt, rollout in share if self.counts(rollout) and (rollout.advantage or always)]
-        sequences = [_sequence(prompt, rollout.completion_ids) for prompt, rollout in own]
+        own = [rollout for rollout in share if self.counts(rollout) and (rollout.advantage or always)]
+        sequences = list(map(_sequence, own))
         references = self.model.reference_logprobs(sequences, self.training.temperature) if beta else None
         return [
             Group([sequences[place]], (rollout.advantage, references and references[place]))
-            for place, (_, rollout) in enumerate(own)
+            for place, rollout in enumerate(own)
         ]
 
     def _passes(self, groups: list[Group], *, balances: bool = False) -> Iterator[tuple[list[Group], Tensor]]:
@@ -196,15 +158,18 @@ class Grpo(Objective):
         gap = torch.cat(references) - logprobs if training.beta else torch.zeros_like(logprobs)
         kl = gap.exp() - gap - 1
         ratio = (logprobs - logprobs.detach()).exp()  # 1, with the gradient of the log-probability
-        return {"loss": (ratio * (training.beta * kl - advantage) / divisor).sum(), "kl": kl.sum()}
+        penalty = training.beta * kl
+        costs = ratio * (penalty - advantage) if training.use_bias_correction_kl else penalty - ratio * advantage
+        return {"loss": (costs / divisor).sum(), "kl": kl.sum()}
 
 
-def _sequence(prompt: list[int], completion: list[int]) -> Sequence:
-    return Sequence(prompt + completion, list(range(len(prompt), len(prompt) + len(completion))))
+def _sequence(rollout: Rollout) -> Sequence:
+    start = len(rollout.prompt)
+    return Sequence(rollout.prompt + rollout.completion_ids, [start + place for place in rollout.sampled])
 
 
-def _describe(groups: list[list[Rollout]]) -> Json:
-    if not (rollouts := [rollout for group in groups for rollout in group]):
+def _describe(rollouts: list[Rollout], groups: list[list[Rollout]]) -> Json:
+    if not rollouts:
         return {}
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
     return {
@@ -212,5 +177,5 @@ def _describe(groups: list[list[Rollout]]) -> Json:
         "unscored_share": 1 - len(rewards) / len(rollouts),
         "no_signal_share": fmean(not any(rollout.advantage for rollout in group) for group in groups),
         "cut_off_share": fmean(not rollout.finished for rollout in rollouts),
-        "completion_length": fmean(len(rollout.completion_ids) for rollout in rollouts),
+        "completion_length": fmean(len(rollout.sampled) for rollout in rollouts),
     }

@@ -1,26 +1,39 @@
-"""From scorers to rewards, and from a group's rewards to advantages."""
+"""From scorers to one reward."""
 
 import math
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 from sealrun.data.rows import Row
-from sealrun.plans.inputs import planned_scorer
-from sealrun.plans.methods.table import spec_of
-from sealrun.plans.plan import Plan
 from sealrun.scoring.replies import Reply
 from sealrun.scoring.scores import Score, Scorer, logged_means
 from sealrun.storage import Json
+from sealrun.usercode import bare_name
+
+
+class _Environment(Scorer):
+    """What its `get_reward` gave at the end of the episode."""
+
+    def __init__(self, name: str) -> None:
+        self.name = bare_name(name)
+
+    def __call__(self, rows: list[Row], replies: list[Reply], trainer_state: Any) -> list[Score]:
+        return [Score(reply.reward) for reply in replies]
 
 
 class Rewards(Scorer):
-    """The weighted sum of a plan's rewards. One that returns None is left out, and if all do, so is the completion."""
+    """The weighted sum of some scorers. One that returns None is left out, and if all do, so is the completion."""
 
     name = "rewards"
 
-    def __init__(self, plan: Plan) -> None:
-        self.scorers = [planned_scorer(plan, reward.name) for reward in spec_of(plan.recipe).rewards]
-        self.weights = [reward.weight for reward in spec_of(plan.recipe).rewards]
+    def __init__(self, weighted: list[tuple[Scorer, float]], environment: str | None = None) -> None:
+        weighted = [*weighted, (_Environment(environment), 1.0)] if environment else weighted
+        self.scorers, self.weights = [scorer for scorer, _ in weighted], [weight for _, weight in weighted]
+
+    def require_scorable(self, rows: Iterable[Row]) -> None:
+        for scorer in self.scorers:
+            scorer.require_scorable(rows)
 
     def means(self, values: list[list[float | None]]) -> Json:
         """Of each reward before its weight, over the completions that it scored. Namesakes are numbered."""
@@ -52,12 +65,3 @@ class Rewards(Scorer):
             logged_means(score.logged for score in scores),
             {name: value for score in scores for name, value in score.extra.items()},
         )
-
-
-def advantages(rewards: list[float | None]) -> list[float]:
-    """Within one group. An unscored completion has none, and is no part of the baseline."""
-    scored = [reward for reward in rewards if reward is not None]
-    if len(set(scored)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(scored), statistics.stdev(scored) + 1e-4
-    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
