@@ -11,13 +11,15 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from support import processes
+from support.agents import agent_recipe
 from support.in_process import command
 from support.recipes import read_lines, sums, training_lines, write_recipe, write_rows
 from support.tiny import save_tiny_model
 from transformers import AutoModelForCausalLM
 
 import sealrun
-from sealrun.compute.generation import Completion
+from sealrun.compute.generation import Completion, generate
+from sealrun.episodes import playing
 from sealrun.operations import planning, training
 from sealrun.plans import engines, environment
 
@@ -241,3 +243,18 @@ def test_a_recipe_pins_libraries_for_either_engine(tmp_path, engine):
     assert f"torch 1.4 (found: {metadata.version('torch')})" in command("train", pinned("1.4"), status=2).stderr
     assert not (tmp_path / "run").exists()
     assert run(pinned(".".join(torch.__version__.split(".")[:2])))["status"] == "completed"
+
+
+def test_episodes_and_the_other_settings_of_the_loss_give_the_same_updates_on_both_engines(tmp_path, monkeypatch):
+    drawn, steps = [], {"max_steps": 2, "beta": 0.2, "scale_rewards": "batch", "use_bias_correction_kl": False}
+    with monkeypatch.context() as patch:
+        patch.setattr(playing, "generate", lambda *a, **k: drawn.append(generate(*a, **k)) or drawn[-1])
+        run(agent_recipe(tmp_path, "ours", training=steps))
+    with monkeypatch.context() as patch:
+        patch.setattr("sealrun.integrations.trainers.PlannedGrpo.complete", lambda *_: drawn.pop(0))
+        run(agent_recipe(tmp_path, "theirs", training=steps, runtime=TRL))
+    assert_alike(tmp_path / "ours", tmp_path / "theirs")
+    run(agent_recipe(tmp_path, training={"max_steps": 1}, runtime=TRL))
+    assert training_lines(tmp_path / "run")[0]["tools/call_frequency"] > 0
+    with pytest.raises(sealrun.InputError, match=r"cannot run training\.top_p"):
+        planning.plan(agent_recipe(tmp_path, "cut", training={"min_p": 0.1}, runtime=TRL))

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from pathlib import Path
 
 import datasets
 import peft
@@ -9,8 +10,9 @@ import pytest
 import torch
 import transformers
 import trl
+from support.agents import call
 from support.recipes import training_lines, write_recipe
-from support.tiny import shared_tiny_model
+from support.tiny import save_tiny_model
 
 from sealrun.compute.generation import Completion
 from sealrun.models.loading import choose_device
@@ -34,7 +36,7 @@ def peer(kind, config, ours, folder, settings, **arguments):
     config = config(folder / "peer", logging_steps=1, disable_tqdm=True, report_to=[], **plain, **settings)
     config._n_gpu = min(config.n_gpu, 1)
     lora = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = transformers.AutoModelForCausalLM.from_pretrained(shared_tiny_model(), dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(ours.plan.model.weights.name, dtype=torch.float32)
     trainer = kind(model, args=config, peft_config=lora if ours.plan.recipe.lora else None, **arguments)
     own = trained(ours.objective.module.model)
     assert trained(trainer.model).keys() == own.keys()
@@ -166,3 +168,115 @@ def test_cut_off_completions_leave_the_dapo_loss_as_they_do_in_trl(tmp_path):
 def test_trl_differs_only_in_keeping_cut_off_completions_in_its_denominator(tmp_path, loss_type):
     outcome, gradient, line, theirs = grpo_update(tmp_path, LORA, loss_type=loss_type, mask_truncated_completions=True)
     assert_same_update(outcome, gradient, line | {"loss": line["loss"] * 12 / 10}, theirs * 12 / 10)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"scale_rewards": "batch"}, {"scale_rewards": "none"}, {"use_bias_correction_kl": False}], ids=str
+)
+def test_the_other_scales_of_advantages_and_the_plain_kl_term_are_those_of_trl(tmp_path, keys):
+    outcome, gradient, line, theirs = grpo_update(tmp_path, LORA, beta=0.3, **keys)
+    # Under "batch", TRL reports the share of groups by the spread of the whole batch.
+    assert_same_update(outcome, gradient, line | {"frac_reward_zero_std": 1 / 3}, theirs)
+
+
+AGENT = '''
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+
+    Returns:
+        Their sum.
+    """
+    return a + b
+
+class Counter:
+    def reset(self, start, **row):
+        self.count = start
+        return f" It stands at {start}."
+
+    def bump(self, by: int = 1) -> int:
+        """Raises the count.
+
+        Args:
+            by: How far.
+        """
+        self.count += by
+        return self.count
+
+    def get_reward(self):
+        return self.count / 4
+
+given = []
+
+def reward(prompts, completions, completion_ids, environments, **others):
+    given.append([prompts, completions, completion_ids, [each.count for each in environments]])
+    return [len(turns) + len(turns[-1]["content"]) / 9 for turns in completions]
+'''
+SCRIPTS = [
+    ["Five."],
+    [call("add", a=2, b=3), "It is 5."],
+    [f"First this.\n{call('bump', by=2)}\n{call('add', a=1, b=1)}", call("bump"), "Done"],
+    [call("bump"), call("bump"), call("bump")],
+]
+"""The last meets the limit of two rounds."""
+
+
+@pytest.mark.filterwarnings("ignore:.*environment_factory")
+@pytest.mark.parametrize(("loss_type", "lora"), [("dapo", LORA), ("grpo", None), ("dr_grpo", LORA)])
+def test_grpo_has_the_loss_and_gradients_of_trls_own_tool_loop_on_scripted_turns(tmp_path, loss_type, lora):
+    template = (Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja").read_text()
+    model = save_tiny_model(tmp_path / "model", template=template, max_position_embeddings=4096)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def scripted():
+        rounds = iter(range(3))
+
+        def turn():
+            number = next(rounds)
+            return [tokenizer.encode(f"{script[number]}<|im_end|>") for script in SCRIPTS if number < len(script)]
+
+        return turn
+
+    shared = {"num_generations": 4, "max_completion_length": 900, "temperature": 0.7, "max_steps": 1, "beta": 0.3}
+    shared |= {"loss_type": loss_type, "max_tool_calling_iterations": 2}
+    (tmp_path / "agent.py").write_text(AGENT)
+    rows = [{"prompt": [{"role": "user", "content": "Count."}], "start": 3}]
+    keys = {"tools": ["agent.py:add"], "environment": "agent.py:Counter", "rewards": ["agent.py:reward"]}
+    keys |= {"rows": rows, "model": str(model), "training": shared | {"global_batch_size": 4}}
+    ours, our_turn = untrained(planning.plan(write_recipe(tmp_path, method="grpo", lora=lora, **keys))), scripted()
+    torch.manual_seed(1)
+    for value in ours.rule.parameters.values():
+        value.detach().add_(0.02 * torch.randn_like(value))
+    ours.objective.rollouts.turn_sampler = lambda: lambda *_: [Completion(ids, True) for ids in our_turn()]
+    outcome = ours.backward(1)
+
+    exec(AGENT, code := {})
+    trainer = peer(
+        trl.GRPOTrainer,
+        trl.GRPOConfig,
+        ours,
+        tmp_path,
+        shared | {"per_device_train_batch_size": 4, "max_grad_norm": 0.0},
+        train_dataset=datasets.Dataset.from_list(rows),
+        reward_funcs=[code["reward"]],
+        tools=[code["add"]],
+        environment_factory=code["Counter"],
+        callbacks=[gradients := Gradients()],
+    )
+    their_turn = scripted()
+    trainer._generate_single_turn = lambda *_, **__: (their_turn(), None, None)
+    trainer.train()
+    line = trainer.state.log_history[0]
+    assert_same_update(outcome, flat_gradient(ours.objective.module.model), line, gradients.flat)
+    assert outcome.metrics["tools/call_frequency"] == line["tools/call_frequency"] == 1.5
+    assert outcome.metrics["completion_length"] == line["completions/mean_length"]
+    assert outcome.metrics["rewards/Counter"] == line["rewards/Counter/mean"]
+    (_, *theirs), (prompts, *given) = code["given"][0], vars_of(ours.objective.rewards.scorers[0])["given"][0]
+    assert given == theirs and prompts == [[{"role": "user", "content": "Count. It stands at 3."}]] * 4
+
+
+def vars_of(scorer):
+    return scorer.loaded.function.__globals__

@@ -1,5 +1,6 @@
 import tracemalloc
 
+from support.agents import table_recipe
 from support.in_process import command
 from support.recipes import grpo_recipe, read_lines, write_rows
 
@@ -48,3 +49,15 @@ def test_samples_come_from_the_ends_of_a_long_log_and_stay_text(tmp_path):
     assert peak < (tmp_path / "rollouts.jsonl").stat().st_size / 5 and len(html) < 10_000
     assert all(f"&lt;b&gt;{sample}x" in html for sample in ("1:3", "1:0", "1000:299", "1000:0"))
     assert "Update 1,000: 300 completions" in html and "<b>" not in html
+
+
+def test_an_agents_page_shows_each_turn_and_result_of_its_sample_episodes(tmp_path, open_page):
+    sealrun.train(table_recipe(tmp_path, training={"max_steps": 1, "global_batch_size": 16}))
+    command("report", tmp_path / "run")
+    page = open_page(tmp_path / "run/report.html")
+    best = max(read_lines(tmp_path / "run/rollouts.jsonl"), key=lambda line: line["reward"])["episode"]
+    expected = [best["observation"]]
+    for turn in best["turns"]:
+        expected += [turn["text"] or "(empty)", *(call["result"] for call in turn["calls"] if call["result"])]
+    assert len(best["turns"]) > 1 and page.locator(".card").first.locator("dd").all_text_contents()[1:] == expected
+    assert "Sample episodes" in page.inner_text("body") and "Table " in page.locator(".card p").first.inner_text()

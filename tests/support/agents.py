@@ -1,6 +1,7 @@
 """A tiny model that calls tools at random, and recipes that train it."""
 
 import json
+import sys
 from functools import cache
 
 from support.recipes import write_recipe, write_rows
@@ -8,7 +9,7 @@ from support.tiny import VOCABULARY, tiny_model, tiny_tokenizer
 
 
 def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
 
 
 CALLS = [call("roll", sides=6), call("roll", sides=20), call("roll", sides=0), call("rule"), "<tool_call>{</tool_call>"]
@@ -66,7 +67,7 @@ def calling_model():
     model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 8.0, 0.0
     model.lm_head.weight[:, 1:] *= 6
     model.lm_head.weight[[2, *range(VOCABULARY, len(tokenizer))], 0] = model.lm_head.weight.new_tensor(
-        [2.15, 2.1, 2.1, 1.9, 1.85, 1.85]
+        [2.15, 2.25, 2.1, 1.9, 1.85, 1.85]
     )
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -89,3 +90,11 @@ def table_recipe(folder, name="run", **keys):
     usual = {"environment": "dice.py:Table", "rewards": ["dice.py:seen"], "checkpoint": {"every_steps": 1}}
     usual |= {"evaluation": {"dataset": "dev.jsonl", "every_steps": 1}}
     return agent_recipe(folder, name, training=steps | keys.pop("training", {}), **usual | keys)
+
+
+def as_script(arguments):
+    """For `Command`: as the installed script runs, with the process to itself."""
+    from sealrun.cli.app import main
+
+    sys.argv[1:] = arguments
+    main()

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from support.agents import table_recipe
 from support.buckets import OVERLAPPED, overflow_at_first
 from support.preferences import labelled, pairs, preference_recipe
 from support.pretraining import pretrain_recipe, run
@@ -68,6 +69,11 @@ def kto(folder, name):
     return dpo(folder, name, "kto", labelled, DROPOUT)
 
 
+def agent(folder, name):
+    """Its tools take random times. Shares cut through groups, and through those that are drawn again."""
+    return table_recipe(folder, name, training={"max_steps": 4})
+
+
 def pretraining(folder, name, family="llama", config=None, training=None, **keys):
     steps = {"max_steps": None, "num_train_epochs": 1, "global_batch_size": 6} | (training or {})
     rows = [{"text": f"{n} and {n} make {2 * n}."} for n in range(10)]
@@ -116,7 +122,11 @@ def slow(*writers):
 
 @pytest.mark.parametrize(
     "write",
-    [sft, grpo_on_kept_prompts, *slow(grpo, dpo, kto, pretraining, speech, sft_in_few_bits, grpo_in_fp16, experts)],
+    [
+        sft,
+        grpo_on_kept_prompts,
+        *slow(grpo, agent, dpo, kto, pretraining, speech, sft_in_few_bits, grpo_in_fp16, experts),
+    ],
 )
 def test_a_run_killed_on_four_workers_and_finished_on_one_then_three_has_the_same_bits(tmp_path, monkeypatch, write):
     overflow_at_first(monkeypatch)

@@ -90,4 +90,4 @@ def tool_metrics(records: list[Json]) -> dict[str, float]:
         "tools/call_frequency": calls / len(records),
         "tools/failure_frequency": (calls - failures[None]) / max(calls, 1),
         "tools/turn_limit_share": fmean(record["ended"] == "turn_limit" for record in records),
-    } | {f"tools/{kind}": failures[kind] for kind in get_args(Failure)}
+    } | {f"tool_failures/{kind}": failures[kind] for kind in get_args(Failure)}

@@ -99,7 +99,7 @@ class Playing:
 
 def tool_figures(results: Sequence[RowResult]) -> Json:
     metrics = tool_metrics([episode for result in results if (episode := getattr(result, "episode", None))])
-    return {"tools": {name.removeprefix("tools/"): value for name, value in metrics.items()}} if metrics else {}
+    return {"tools": {name.partition("/")[2]: value for name, value in metrics.items()}} if metrics else {}
 
 
 def unanswered_calls(pins: list[ModelPin], results: Sequence[RowResult], scorer: Scorer | None) -> list[str]:

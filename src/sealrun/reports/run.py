@@ -24,7 +24,7 @@ from sealrun.reports.page import (
     table,
     tiles,
 )
-from sealrun.reports.samples import samples
+from sealrun.reports.samples import samples, samples_title
 from sealrun.runs import layout
 from sealrun.runs.originals import known_plan
 from sealrun.runs.status import ENDED_EARLY, Status, events_to_show, leading, run_status
@@ -48,7 +48,7 @@ def run_page(folder: Path, verified: Verification) -> str:
         _headline(status, curves, len(restarts)),
         *_notices(verified, status),
         section("Curves", *_charts(curves, restarts, spans if len(spans) > 1 else [])),
-        section("Sample completions", *samples(folder, plan)),
+        section(samples_title(plan), *samples(folder, plan)),
         section("Stages", _stages(plan, status, curves, spans)) if len(spans) > 1 else None,
         section("Interruptions and events", *_events(events)),
         section("Provenance", *_provenance(plan, status)),

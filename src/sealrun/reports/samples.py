@@ -20,6 +20,7 @@ _LONGEST_LINE = 16 << 20
 _TAILS = [1 << power for power in range(18, 29, 2)]
 """How many bytes from the log's end are tried, until they hold the whole of its last update."""
 _SHOWN = 1500
+_PARTS = 16
 
 
 @dataclass
@@ -27,6 +28,10 @@ class _Update:
     best: Json
     worst: Json
     count: int = 1
+
+
+def samples_title(plan: Json) -> str:
+    return "Sample episodes" if {"tools", "environment"} & plan.get("definition", {}).keys() else "Sample completions"
 
 
 def samples(folder: Path, plan: Json) -> Iterator[Block]:
@@ -38,7 +43,8 @@ def samples(folder: Path, plan: Json) -> Iterator[Block]:
     if updates and not inputs:
         yield paragraph("The prompts are not shown, since the data is gone or is no longer as it was planned.")
     for step, update in updates.items():
-        best, worst, count = update.best, update.worst, counted(update.count, "completion")
+        best, worst = update.best, update.worst
+        count = counted(update.count, "episode" if _ending(best) else "completion")
         picked = {"Best": best, "Worst": worst} if best is not worst else {"The first": best}
         alike = ", all with the same reward" if best is worst and update.count > 1 else ""
         yield heading(f"Update {step:,}: {count}{alike}")
@@ -84,13 +90,40 @@ def _inputs(folder: Path, stored: Json) -> Inputs | None:
 
 
 def _card(title: str, line: Json, plan: Json, inputs: Inputs | None) -> Block:
-    names = [reward.get("function") for reward in plan.get("definition", {}).get("rewards", [])]
+    definition = plan.get("definition", {})
+    sources = [*definition.get("rewards", []), *filter(None, [definition.get("environment")])]
+    names = [source.get("function") for source in sources]
     values = line["rewards"] if isinstance(line.get("rewards"), list) and len(names) > 1 else []
     details = [f"{name} {text(value)}" for name, value in zip(names, values, strict=False)]
     details += ["cut off at training.max_completion_length"] if line.get("finished") is False else []
+    details += ["stopped at training.max_tool_calling_iterations"] if _ending(line) == "turn_limit" else []
     details += [Path(place).name] if isinstance(place := line.get("place"), str) and place else []
-    parts = {"Prompt": _prompt(line, plan, inputs), "Completion": _cut(text(line["completion"])) or "(empty)"}
+    written = _episode(line) or {"Completion": _cut(text(line["completion"])) or "(empty)"}
+    parts = {"Prompt": _prompt(line, plan, inputs), **written}
     return card(f"{title}: reward {text(float(line['reward']))}", " · ".join(details), parts)
+
+
+def _ending(line: Json) -> object:
+    return line["episode"].get("ended") if isinstance(line.get("episode"), dict) else None
+
+
+def _episode(line: Json) -> dict[str, str]:
+    """Its turns and results, by their headings. Of a long one, the first and the last."""
+    parts: dict[str, str] = {}
+    with suppress(KeyError, TypeError):
+        if observation := line["episode"]["observation"]:
+            parts["Added by the environment"] = observation
+        for number, turn in enumerate(line["episode"]["turns"], 1):
+            parts[f"Turn {number}"] = turn["text"]
+            answered = [call for call in turn["calls"] if call["result"] is not None]
+            for place, call in enumerate(answered, 1):
+                label = f"{number}.{place}" if len(answered) > 1 else number
+                failure = f" ({text(call['failure']).replace('_', ' ')})" if call["failure"] else ""
+                parts[f"Result {label}, from {text(call['name'])[:60]}{failure}"] = call["result"]
+    shown = list(parts.items())
+    if len(shown) > _PARTS + 1:
+        shown[_PARTS // 2 : -_PARTS // 2] = [("…", f"{len(shown) - _PARTS:,} more turns and results")]
+    return {name: _cut(text(content)) or "(empty)" for name, content in shown}
 
 
 def _prompt(line: Json, plan: Json, inputs: Inputs | None) -> str | None:

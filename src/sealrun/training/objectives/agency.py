@@ -78,7 +78,7 @@ class Agency:
                 self.setting.notify(
                     "tool_failed",
                     f"A call of {call['name']} gave the model {call['result']}. {_ADVICE[failure]} "
-                    f"metrics.jsonl counts such calls as tools/{failure}.",
+                    f"metrics.jsonl counts such calls as tool_failures/{failure}.",
                 )
 
 

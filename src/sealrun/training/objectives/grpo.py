@@ -92,7 +92,8 @@ class Grpo(Objective):
         metrics = rows.score(self.network, agency.judge(scorer) if agency else scorer, room) | rows.held_out_counts()
         if agency:
             self.evaluation_logs[HELD_OUT] = lines = agency.judged()
-            metrics |= {f"eval_{name}": n for name, n in tool_metrics([line["episode"] for line in lines]).items()}
+            found = tool_metrics([line["episode"] for line in lines])
+            metrics |= {f"eval_{name}": value for name, value in found.items() if name.startswith("tools/")}
         return metrics
 
     def replay_from(self, run: Path) -> None:
