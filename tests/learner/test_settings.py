@@ -17,6 +17,15 @@ promotion: {alpha: 0.05, min_gain: 0.0, max_regression: 0.02}
 """
 
 
+def test_a_recipe_with_tools_is_refused_since_the_judging_would_run_none(tmp_path):
+    Learner(tmp_path, tools=TOOLS)
+    recipe = json.loads((tmp_path / "recipe.json").read_text()) | {"method": "grpo", "tools": ["tools.py:look"]}
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    (tmp_path / "learner.yaml").write_text(AS_IN_THE_DOCS)
+    with pytest.raises(InputError, match="runs no tool"):
+        take_snapshot(read_settings(tmp_path / "learner.yaml"))
+
+
 def test_a_snapshot_reads_back_the_same_without_the_database(tmp_path):
     Learner(tmp_path, tools=TOOLS)
     (tmp_path / "learner.yaml").write_text(AS_IN_THE_DOCS)

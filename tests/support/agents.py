@@ -58,7 +58,7 @@ def seen(environments, log_metric):
 
 @cache
 def calling_model():
-    """Each of `CALLS` is one of its tokens. It prefers those and the end of a turn, whatever it has read."""
+    """Each of `CALLS` is one of its tokens. It prefers those, and after one of them the end of its turn."""
     from sealrun.storage import cache_folder
 
     tokenizer, folder = tiny_tokenizer(), cache_folder("test-models") / "calling"
@@ -67,8 +67,10 @@ def calling_model():
     model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 8.0, 0.0
     model.lm_head.weight[:, 1:] *= 6
     model.lm_head.weight[[2, *range(VOCABULARY, len(tokenizer))], 0] = model.lm_head.weight.new_tensor(
-        [2.15, 2.25, 2.1, 1.9, 1.85, 1.85]
+        [2.1, 2.3, 2.1, 2.0, 2.05, 2.05]
     )
+    model.model.embed_tokens.weight[VOCABULARY:, 1], model.lm_head.weight[:, 1] = 1.0, 0.0
+    model.lm_head.weight[2, 1] = 9.0
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -40,8 +40,11 @@ def test_each_plan_is_the_one_that_its_recipe_gets_alone_though_inputs_are_read_
 def test_each_run_gets_the_frozen_code_and_a_remote_of_its_own(tmp_path):
     (tmp_path / "mine.py").write_text("def reward(completions): return [0] * len(completions)\n")
     recipe = {"method": "grpo", "rewards": ["exact", "mine.py:reward"], "checkpoint": {"remote": "store"}}
+    (tmp_path / "kit.py").write_text("def look(): pass\nclass Room: pass\n")
+    recipe |= {"tools": ["kit.py:look"], "environment": "kit.py:Room"}
     sweep = prepare(write_sweep(tmp_path, recipe=recipe, grid={}, select={"metric": "eval_score", "goal": "max"}))
     plan = read_plan(sweep.root / "frozen/plans/001-seed2.json")
+    assert all(name.startswith(f"{sweep.root}/frozen/") for name in (*plan.recipe.tools, plan.recipe.environment))
     file = Path(plan.recipe.rewards[1].name.removesuffix(":reward"))
     assert file.is_relative_to(sweep.root / "frozen") and file.read_text() == (tmp_path / "mine.py").read_text()
     assert Path(plan.recipe.checkpoint.remote).match(f"{tmp_path}/store/sweep-*/001-seed2")

@@ -52,6 +52,9 @@ def _figures(measured: Json, scorer: str | None) -> Iterator[str]:
     if scorer:
         counts = f"{measured['unparseable']:,} unparseable, {measured['cut_off']:,} cut off"
         yield f"  rows   {measured['scored']:,} scored, {counts}"
+    if tools := measured.get("tools"):
+        shares = f"{tools['failure_frequency']:.1%} failed; {tools['turn_limit_share']:.1%} of rows met the turn limit"
+        yield f"  calls  {tools['call_frequency']:.2f} for each row, of which {shares}"
 
 
 def _text_figures(measured: Json) -> Iterator[str]:

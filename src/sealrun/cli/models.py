@@ -38,11 +38,16 @@ def evaluate(
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="On preference rows: rank by the reward against this model.")
     ] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="RECIPE_OR_RUN", help="Play episodes, running the tools that this names.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="Per-row results, as .jsonl or .csv. Default: under evaluations/.")
     ] = None,
     max_rows: Annotated[int | None, typer.Option(min=1, help="Take a fixed sample of this many rows.")] = None,
-    max_new_tokens: NewTokensOption = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Cut a completion off after this many tokens. Default: 256, or --agent's.")
+    ] = None,
     max_length: Annotated[int | None, typer.Option(min=2, help="Read plain text this many tokens at a time.")] = None,
     tools: ToolsOption = None,
     system: SystemOption = None,
@@ -55,13 +60,15 @@ def evaluate(
     from sealrun.operations import evaluation
 
     changes, data = data_overrides(tools, system, column, overrides), one_file(files)
-    arguments = [scorer, against, changes, max_rows, max_new_tokens, *filter(None, [max_length, reference])]
+    arguments = [scorer, against, changes, max_rows, max_new_tokens or evaluation.NEW_TOKENS]
+    arguments += filter(None, [max_length, reference, agent and f"{agent} {max_new_tokens}"])
     result = evaluation.evaluate(
         model,
         data,
         scorer=scorer,
         against=against,
         reference=reference,
+        agent=agent,
         overrides=changes,
         max_rows=max_rows,
         max_new_tokens=max_new_tokens,

@@ -61,7 +61,7 @@ class Episode:
 
     def record(self, *, scores: bool) -> Json:
         """With `scores` where they rest on an environment, since a replay has none."""
-        record = {"seed": self.seed, "observation": self.observation, "ended": self.ended}
+        record: Json = {"seed": self.seed, "observation": self.observation, "ended": self.ended}
         record |= {"turns": list(map(asdict, self.turns))}
         return record | {"scores": list(map(asdict, self.scores))} if scores else record
 

@@ -26,7 +26,8 @@ class _Tasks(Dataset[Row]):
         return len(self.rows)
 
     def __getitem__(self, number: int) -> Row:
-        return Task(**vars(self.rows[number]) | {"tools": self.tools or None, "number": self.first + number})
+        own: Json = {"tools": self.tools or None, "number": self.first + number}
+        return Task(**vars(self.rows[number]) | own)
 
     @property
     def is_all_in_its_files(self) -> bool:

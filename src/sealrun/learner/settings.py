@@ -302,6 +302,8 @@ def take_snapshot(settings: Settings) -> Snapshot:
     if not spec_of(recipe).takes_plain_conversations() or recipe.stages or recipe.model.name is None:
         methods = methods_where(lambda spec: spec.takes_plain_conversations())
         raise InputError(f"{path}: a learner needs method {methods}, a model.name, and one dataset. Change it.")
+    if recipe.tools or recipe.environment:
+        raise InputError(f"{path}: a learner judges one turn, and runs no tool. Remove tools and environment.")
     if recipe.mixed_sources:
         raise InputError(f"{path}: a learner keeps its rows in one pool, and takes no mixture. List only the files.")
     for values in settings.grid:

@@ -21,6 +21,7 @@ from sealrun.errors import InputError
 from sealrun.evaluation.files import check_destination, write_results
 from sealrun.evaluation.results import RowResult, as_asked
 from sealrun.evaluation.summary import compare, summarize
+from sealrun.operations.agents import Playing, tool_figures, unanswered_calls
 from sealrun.operations.generation import step_notes
 from sealrun.operations.given import are_rows, given, plain, plain_overrides
 from sealrun.operations.ranking import evaluate_ranking
@@ -48,6 +49,7 @@ from sealrun.scoring.scores import logged_means
 from sealrun.settings import Section
 from sealrun.storage import Json, hash_value
 
+NEW_TOKENS = 256
 Progress = Callable[[int, int], None]
 """Takes the rows done and the rows in all."""
 
@@ -64,9 +66,10 @@ def evaluate(
     scorer: str | Callable[..., Any] | None = None,
     against: str | Path | None = None,
     reference: str | Path | None = None,
+    agent: str | Path | None = None,
     overrides: Overrides | None = None,
     max_rows: int | None = None,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     max_length: int | None = None,
     allow_download: bool = False,
     out: str | Path | None = None,
@@ -79,11 +82,16 @@ def evaluate(
     `chat_template_kwargs` keys. The per-row results are returned, and written to `out`.
     On preference pairs, the score is the share that is ranked rightly: by the reward against `reference`, which a
     model that DPO or KTO trained has by itself, and otherwise by likelihood.
+    With `agent`, a recipe or a run, the model plays an episode on each row, with the tools and the limits of that.
+    `max_new_tokens` is then its `max_completion_length` by default, and otherwise 256.
     """
     out = None if out is None else Path(out).expanduser()
     if out is not None:
         check_destination(out)
     window = validate(_Window, plain({"max_length": max_length}), ARGUMENTS).max_length
+    playing = Playing.asked_for(agent, overrides := plain_overrides(overrides))
+    if max_new_tokens is None:
+        max_new_tokens = (playing and playing.room) or NEW_TOKENS
     with given() as held:
         arguments = {
             "data": held.rows(data, "data") if are_rows(data) else data,
@@ -95,7 +103,13 @@ def evaluate(
         names = [named_model(name, allow_download) for name in (model, against) if name is not None]
         pins = [pin_saved(name) for name in names]
         baseline = None if reference is None else named_model(reference, allow_download)
-        report = _evaluate(names, pins, baseline, request, scorer, plain_overrides(overrides), window, progress)
+        if playing and (baseline or window):
+            raise InputError("--reference and --max-length have no use in an agent's episodes. Leave them out.")
+        if playing:
+            settings = with_trained_columns(prompting(pins, playing.overrides, request.data).data, request.data, pins)
+            report = _evaluate_chat(names, pins, request, scorer, settings, playing.overrides, progress, playing)
+        else:
+            report = _evaluate(names, pins, baseline, request, scorer, overrides, window, progress)
         notes = [*(note for pair in zip(names, pins, strict=True) for note in step_notes(*pair)), *report["notes"]]
         report |= {"data": held.worded(report["data"]), "notes": list(map(held.worded, notes))}
         for line in report["results"]:
@@ -145,24 +159,31 @@ def _evaluate_chat(
     settings: DataSettings,
     overrides: Overrides,
     progress: Progress | None,
+    playing: Playing | None = None,
 ) -> Json:
     judge = scorer_of(scorer) if callable(scorer) else load_scorer(request.scorer) if request.scorer else None
+    judge = judge or (playing.rewards() if playing else None)
     rows = open_dataset(request.data, settings, PROMPTS if judge else TARGETS)
     require_mapped([rows])
-    rows = rows.read_by_user() if isinstance(judge, FunctionScorer) else rows
+    rows = rows.read_by_user() if playing or isinstance(judge, FunctionScorer) else rows
     if judge:
         judge.require_scorable(rows)
     rows = subset(rows, request.max_rows, 0) if request.max_rows else rows
     columns = own_columns(rows)
+    if playing and judge:
+        rows, judge = playing.prepared(rows, judge)
     # Both models see the same rows, and each sees them through its own template.
     layouts = [prompting([pin, *pins], overrides, request.data) for pin in pins]
-    (results, *other), notes = _measure(pins, layouts, rows, judge, request.max_new_tokens, progress=progress)
+    room, loss = request.max_new_tokens, not playing
+    (results, *other), notes = _measure(pins, layouts, rows, judge, room, loss=loss, progress=progress)
+    notes += [] if playing else unanswered_calls(pins, results, judge)
     report = {
         "model": names[0].name,
         "data": request.data,
-        "scorer": judge.name if judge and callable(scorer) else scorer,
+        "scorer": judge.name if judge and not isinstance(scorer, str) else scorer,
         "rows": len(rows),
         **summarize(results),
+        **tool_figures(results),
         "dropped": sum(result.dropped for result in results),
         "logged": logged_means(result.logged for result in results),
     }
@@ -171,7 +192,8 @@ def _evaluate_chat(
         for row, result, own in zip(rows, results, columns, strict=True)
     ]
     for theirs in other:
-        report |= {"against": {"model": names[1].name, **summarize(theirs)}, **compare(results, theirs)}
+        against = {"model": names[1].name, **summarize(theirs), **tool_figures(theirs)}
+        report |= {"against": against, **compare(results, theirs)}
         if any(a.target_tokens != b.target_tokens for a, b in zip(results, theirs, strict=True)):
             notes.append("The two models cut the targets into other tokens, so their losses are not comparable.")
         lines = [

@@ -9,6 +9,7 @@ from functools import lru_cache
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.plans.templates import settings_read
+from sealrun.storage import Json
 from sealrun.tokens.alphabet import Alphabet
 from sealrun.tokens.encoding import Encoder
 from sealrun.tokens.marks import TurnMarks
@@ -64,7 +65,10 @@ class ResultWriter:
         ]
         called = {"name": answers[0]["name"], "arguments": {"key": f"{MARK}Argument"}}
         call = {"id": "call00000", "type": "function", "function": called}
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        messages: list[Json] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
         ending = self._endings(json.dumps(settings, sort_keys=True)).call
         try:
             text = render(self._tokenizer, [*messages, *answers], [PROBE_TOOL], prompt=True, settings=settings)

@@ -28,7 +28,7 @@ class Agency:
     def __init__(self, setting: Setting) -> None:
         """Gives the rows of `setting` their tools. Only a run's first start needs the user's code for that."""
         self.setting, self.recipe = setting, setting.plan.recipe
-        stored = setting.earlier and setting.earlier.tools
+        stored = setting.earlier.tools if setting.earlier else None
         self.tools = self._toolkit.schemas if stored is None else stored
         if stored is None and not self.recipe.rewards and self.recipe.environment and not self._toolkit.has_reward:
             raise InputError(
