@@ -37,3 +37,8 @@ def test_eval_runs_only_the_tools_that_it_is_given_and_says_when_calls_went_unan
         sealrun.evaluate(tmp_path / "run", rows, overrides=tools)
     with pytest.raises(sealrun.InputError, match="names no tools and no environment"):
         sealrun.evaluate(tmp_path / "run", rows, agent=grpo_recipe(tmp_path, "plain"))
+
+
+def test_inspect_shows_the_prompt_with_the_tools(tmp_path):
+    report = command("inspect", agent_recipe(tmp_path), "--json").json
+    assert "roll(sides: integer (How many.)): Rolls a die." in report["examples"][0]["text"]

@@ -268,6 +268,15 @@ def test_grpo_is_recognised_and_no_other_reward_stands_in_for_the_files():
     assert result["plan_id"] is None and "accuracy_reward" in result["to_do"][0]
     assert result["read"].training.num_generations == 4
     assert differing(ported(TRL | {"num_generations": 4})) == {"reward_funcs"}
+    same = {"top_p": 0.9, "top_k": 20, "min_p": 0.05, "scale_rewards": "batch", "use_bias_correction_kl": False}
+    result = ported(TRL | {"reward_funcs": ["mine.short"]} | same)
+    assert result["read"].training.model_dump(include=set(same)) == same and not differing(result)
+    result = ported(TRL | {"reward_funcs": ["mine.short"], "top_k": -1, "min_p": None, "scale_rewards": False})
+    assert (result["read"].training.top_k, result["read"].training.scale_rewards, differing(result)) == (
+        0,
+        "none",
+        set(),
+    )
 
 
 @pytest.mark.parametrize(

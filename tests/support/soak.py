@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from support import mishaps
+from support.agents import table_recipe
 from support.preferences import pairs, preference_recipe
 from support.processes import Command
 from support.recipes import grpo_recipe, sums, write_recipe, write_rows
@@ -45,6 +46,10 @@ def copied(folder, name, steps):
 def grpo(folder, name, steps, **keys):
     training = {"max_steps": steps, "beta": 0.1}
     return grpo_recipe(folder, name, training=training, lora=_DROPOUT, checkpoint=_EVERY_STEP, **keys)
+
+
+def agent(folder, name, steps, **keys):
+    return table_recipe(folder, name, training={"max_steps": steps}, lora=_DROPOUT, checkpoint=_EVERY_STEP, **keys)
 
 
 def dpo(folder, name, steps, **keys):
@@ -84,6 +89,7 @@ KINDS = {
     "sft on workers": (shared(sft), _SHARES, 3),
     "grpo on workers": (shared(grpo), _SHARES, 2),
     "dpo on workers": (shared(dpo), _SHARES, 2),
+    "agent on workers": (shared(agent), _SHARES, 2),
     "kto": (kto, 1, 1),
     "s3": (copied, 1, 1),
     "sft": (sft, 1, 4),

@@ -18,7 +18,7 @@ def test_every_other_kind_of_run_survives_kills_too(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sft on workers", "grpo on workers", "dpo on workers"])
+@pytest.mark.parametrize("kind", ["sft on workers", "grpo on workers", "dpo on workers", "agent on workers"])
 def test_a_run_that_comes_back_from_each_kill_on_a_random_count_of_workers_ends_the_same(tmp_path, kind):
     counts = soak(tmp_path, kind, kills=4, steps=12)
     assert counts["kills"] == 4 and counts["changes of the worker count"]

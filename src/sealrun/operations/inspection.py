@@ -18,6 +18,7 @@ from sealrun.data.rows import Row
 from sealrun.errors import InputError
 from sealrun.models.fit import Fit, length_limits
 from sealrun.operations import planning
+from sealrun.operations.agents import as_trained
 from sealrun.plans.documents import Overrides
 from sealrun.plans.inputs import locate, planned_inputs
 from sealrun.plans.methods.table import spec_of
@@ -45,7 +46,7 @@ def inspect(path: str | Path, overrides: Overrides | None = None, *, examples: i
 
 
 def inspect_conversations(plan: Plan, examples: int) -> Json:
-    inputs = planned_inputs(plan)
+    inputs = as_trained(plan, planned_inputs(plan))
     renderer = plan_renderer(plan, inputs)
     max_length, context = length_limits(plan)
     reserve = spec_of(plan.recipe).completion_room

@@ -96,6 +96,8 @@ ENTRIES = (
     # GRPO
     _maps("reward_funcs reward_weights", "rewards", "Each is file.py:function, or a name with a weight."),
     # GRPO and preferences
+    _maps("top_k", "training.top_k", idle=(0, -1)),
+    _maps("environment_factory", "environment", "It is a class, as file.py:Class."),
     _maps("beta rl_beta pref_beta dpo_beta orpo_alpha", "training.beta"),
     _maps("loss_type pref_loss dpo_loss_type", "training.loss_type", idle=("nll", "chunked_nll")),
     _maps("label_smoothing dpo_label_smoothing", "training.label_smoothing", idle=(0,)),
@@ -250,10 +252,8 @@ ENTRIES = (
     _differs("num_iterations", "each batch of completions serves one update", 1),
     _differs("steps_per_generation generation_batch_size", "each update samples its own completions"),
     _unneeded("epsilon epsilon_high delta", "completions serve one update, so no ratio is ever clipped"),
-    _differs("top_p repetition_penalty", "sampling has only a temperature", 1),
-    _differs("top_k min_p generation_kwargs", "sampling has only a temperature", 0, -1),
-    _differs("scale_rewards", "advantages are divided by their group's deviation", True, "group"),
-    _differs("use_bias_correction_kl", "the KL term is always weighted by the ratio", True),
+    _differs("repetition_penalty", "sampling has a temperature, top_p, top_k and min_p, and no penalty", 1),
+    _differs("generation_kwargs", "sampling has only a temperature, top_p, top_k and min_p"),
     _differs("importance_sampling_level", "ratios are taken for each token", "token"),
     _differs("top_entropy_quantile", "every token of a completion counts", 1),
     _differs("entropy_* use_adaptive_entropy", "the loss has no entropy term"),
