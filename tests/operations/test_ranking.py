@@ -14,7 +14,9 @@ from support.tiny import shared_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sealrun
+from sealrun.compute.generation import Completion
 from sealrun.errors import InputError
+from sealrun.evaluation import sampling
 
 
 @pytest.fixture(scope="module")
@@ -180,3 +182,25 @@ def test_a_sweep_over_losses_gives_each_its_own_defaults_and_ranks_them_by_accur
     command("sweep", "audit", tmp_path / "sweep")
     command("report", runs[0])
     assert "accuracy" in next(runs[0].rglob("*.html")).read_text()
+
+
+def test_a_sampled_call_is_written_as_a_call_even_to_a_tool_that_does_not_exist(tmp_path, monkeypatch):
+    def calling(name):
+        return [{"role": "assistant", "tool_calls": [{"name": name, "arguments": {"city": "Oslo"}}]}]
+
+    tool = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+    row = {"prompt": "Is it cold?", "tools": [tool]}
+    recipe = preference_recipe(tmp_path, rows=[row | {"chosen": calling("weather"), "rejected": calling("guess")}])
+    texts = [each["trained_text"] for each in command("inspect", recipe, "--json").json["examples"]]
+    written = [Completion(AutoTokenizer.from_pretrained(shared_tiny_model()).encode(text), True) for text in texts]
+    monkeypatch.setattr(sampling, "generate", lambda *_, **__: written)
+    data = write_rows(tmp_path / "asked.jsonl", [row | {"completion": calling("weather")}])
+    arguments = "--data", data, "--scorer", "tool_call", "--samples", 2, "--out", tmp_path / "made.jsonl"
+    command("pairs", shared_tiny_model(), *arguments)
+    [pair] = read_lines(tmp_path / "made.jsonl")
+    assert [pair[side][0]["tool_calls"][0]["function"]["name"] for side in ("chosen", "rejected")] == [
+        "weather",
+        "guess",
+    ]
+    shown = command("inspect", recipe, "--set", "dataset=" + str(tmp_path / "made.jsonl"), "--json").json["examples"]
+    assert [each["trained_text"] for each in shown] == texts

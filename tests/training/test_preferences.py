@@ -268,8 +268,9 @@ def test_a_cut_keeps_a_pair_only_if_its_answers_still_differ(tmp_path):
     late = {"prompt": "late", "chosen": "x" * 40 + "yes", "rejected": "x" * 40 + "no"}
     early = {"prompt": "early", "chosen": "yes" + "x" * 40, "rejected": "no"}
     keys = {"data": {"overlong": "truncate"}, "training": {"max_length": 40, "max_steps": 1}, "lora": None}
-    run(preference_recipe(tmp_path, rows=[late, early], evaluation={"dataset": "train.jsonl"}, **keys))
+    result = run(preference_recipe(tmp_path, rows=[late, early], evaluation={"dataset": "train.jsonl"}, **keys))
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["eval_rows"] == 1
+    assert result["equal_pairs"] == 2 and "line 1:" in events(tmp_path / "run", "equal_pair")[0]["message"]
 
 
 def test_an_answer_of_several_turns_trains_the_assistants_turns_and_no_result(tmp_path):

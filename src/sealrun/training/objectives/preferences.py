@@ -167,6 +167,16 @@ PAIR_LOSSES = {"sigmoid": _sigmoid, "robust": _sigmoid, "ipo": _ipo, "orpo": _or
 
 
 class Dpo(Preferring):
+    def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
+        work = super().prepare(step, stage, rows)
+        if len(work.items) < len(rows):
+            for row in (row for row in rows if self.parts[stage][row] and not self.answers(stage, row)):
+                if "equal_pairs" not in self.totals:
+                    cause = "a cut or the template leaves both answers with the same tokens. Such pairs are left out."
+                    self.setting.notify("equal_pair", f"{self.inputs.stages[stage][row].place}: {cause}")
+                self.totals["equal_pairs"] = self.totals.get("equal_pairs", 0) + 1
+        return work
+
     def answers(self, part: int, row: int) -> list[Answer]:
         """A pair that a cut has left with no difference says nothing."""
         answers = super().answers(part, row)
