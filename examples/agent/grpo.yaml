@@ -1,4 +1,5 @@
 # GRPO from the warmed-up run, on word problems. The reward is 1 if the last turn has the right number, and otherwise 0.
+# The run warns that most early episodes are cut off: after a failed call, the model only repeats the error.
 method: grpo
 model: ./runs/warm-up
 dataset: data/train.jsonl

@@ -57,6 +57,14 @@ def test_a_replay_repeats_a_run_whose_tool_never_answers_alike_and_finds_an_edit
     assert [problem["path"] for problem in sealrun.verify(folder)["problems"]] == ["rollouts.jsonl"]
 
 
+def test_an_evaluations_own_scorer_leaves_an_episode_the_tokens_that_it_has_in_training(tmp_path):
+    (tmp_path / "long.py").write_text("def roll(sides: int): return 'x' * 260")
+    evaluation = {"dataset": "dev.jsonl", "scorer": "dice.py:reward"}
+    steps = {"max_steps": 1, "max_completion_length": 700, "learning_rate": 1e-6}
+    run(agent_recipe(tmp_path, tools=["long.py:roll"], training=steps, evaluation=evaluation))
+    assert all(n["episode"]["turns"][0]["result_tokens"] > 256 for n in read_lines(tmp_path / "run" / LOGS[2]))
+
+
 def test_the_model_and_each_checkpoint_keep_the_schemas_without_the_tools_file(tmp_path):
     run(agent_recipe(tmp_path, training={"max_steps": 2}, checkpoint={"every_steps": 1}))
     (tmp_path / "dice.py").unlink()

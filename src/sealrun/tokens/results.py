@@ -37,7 +37,7 @@ class ResultWriter:
         # Any text may hold a character that becomes the unknown token.
         self._reserved = {n for n in reserved if n != tokenizer.unk_token_id or n in renderer.stop_ids}
         spellings = [text for text in reserved.values() if text.strip()]
-        self._spellings = re.compile("|".join(["</?tool_response>", *map(re.escape, spellings)]))
+        self._spellings = re.compile("|".join(["</?tool_(?:response|result|output)>", *map(re.escape, spellings)]))
 
     def harmless(self, text: str) -> str:
         """A space breaks each special token and each mark of a turn, so that the text stays text."""
@@ -72,11 +72,18 @@ class ResultWriter:
         ending = self._endings(json.dumps(settings, sort_keys=True)).call
         try:
             text = render(self._tokenizer, [*messages, *answers], [PROBE_TOOL], prompt=True, settings=settings)
-            if not (rest := text.partition(f"{MARK}Argument")[2].partition(ending)[2]):
-                raise TemplateRefusal(f"the chat template does not end a call with {ending}. Use another model.")
+            after = text.partition(f"{MARK}Argument")[2]
+            if ending not in after:  # OLMo's templates end only the last turn with it, and the others with another
+                ending = next(iter(self._spellings.findall(after.removeprefix(self._call_tail(messages, ending)))), "")
+            if not ending or not (rest := after.partition(ending)[2]):
+                raise TemplateRefusal("the chat template does not mark the end of a call. Use another model.")
             return self._encode(ending + rest)[1:]
         except TemplateRefusal as refusal:
             raise InputError(f"{row.place}: a tool's result cannot be shown, since {refusal}") from refusal
+
+    def _call_tail(self, messages: list[Json], ending: str) -> str:
+        """What a call has after its argument, up to the end of its turn."""
+        return render(self._tokenizer, messages, [PROBE_TOOL]).partition(f"{MARK}Argument")[2].partition(ending)[0]
 
     def _found(self, text: str) -> str | None:
         """The template may have begun a new line before the text."""

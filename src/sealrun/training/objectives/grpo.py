@@ -87,7 +87,9 @@ class Grpo(Objective):
     def evaluate(self) -> dict[str, float]:
         rows, evaluation, agency = self.rows, self.plan.recipe.evaluation, self.agency
         assert evaluation is not None
-        room = evaluation.max_new_tokens if rows.scorer else self.training.max_completion_length
+        # The default of max_new_tokens is meant for one turn, and would cut an agent's episodes short.
+        has_own_room = rows.scorer and (not agency or "max_new_tokens" in evaluation.model_dump(exclude_defaults=True))
+        room = evaluation.max_new_tokens if has_own_room else self.training.max_completion_length
         scorer = rows.scorer or self.rewards
         metrics = rows.score(self.network, agency.judge(scorer) if agency else scorer, room) | rows.held_out_counts()
         if agency:
