@@ -17,7 +17,6 @@ from sealrun.plans.documents import Overrides, override, parse_override, read_do
 from sealrun.plans.inputs import Inputs
 from sealrun.plans.methods.grpo import TOOL_KEYS, tool_code
 from sealrun.plans.methods.table import spec_of
-from sealrun.plans.pins import ModelPin
 from sealrun.plans.plan import Plan, read_plan
 from sealrun.plans.recipe import Recipe, Reward, RuntimeSettings, TrainingSettings
 from sealrun.scoring.rewards import Rewards
@@ -102,10 +101,10 @@ def tool_figures(results: Sequence[RowResult]) -> Json:
     return {"tools": {name.partition("/")[2]: value for name, value in metrics.items()}} if metrics else {}
 
 
-def unanswered_calls(pins: list[ModelPin], results: Sequence[RowResult], scorer: Scorer | None) -> list[str]:
-    """A note, if an agent seems to have been scored on its first turn alone."""
-    learnt = any(pin.origin and pin.origin.method == "grpo" and pin.origin.prompts.tools for pin in pins)
-    if not (learnt and scorer and scorer.name != "tool_call" and any(each.tool_calls for each in results)):
+def unanswered_calls(rows: Dataset[Row], results: Sequence[RowResult], scorer: Scorer | None) -> list[str]:
+    """A note, if an agent seems to have been scored on its first turn alone: it made calls where none was expected."""
+    calling = (row for row, result in zip(rows, results, strict=True) if result.tool_calls and row.tools)
+    if not (scorer and any(not row.target and scorer.expected_calls(row) is None for row in calling)):
         return []
     return ["The model called tools, and none was run. To score whole episodes, add --agent with its recipe or run."]
 

@@ -176,7 +176,7 @@ def _evaluate_chat(
     layouts = [prompting([pin, *pins], overrides, request.data) for pin in pins]
     room, loss = request.max_new_tokens, not playing
     (results, *other), notes = _measure(pins, layouts, rows, judge, room, loss=loss, progress=progress)
-    notes += [] if playing else unanswered_calls(pins, results, judge)
+    notes += [] if playing else unanswered_calls(rows, results, judge)
     report = {
         "model": names[0].name,
         "data": request.data,
