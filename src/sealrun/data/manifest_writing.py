@@ -17,7 +17,7 @@ from sealrun.data.hashtree import TreeWriter
 from sealrun.data.manifest import PLACE, SHARD_LIST, SHARDS, SUMMARY, TABLES, UNPACKED, Shard, Summary, row_digest
 from sealrun.data.problems import Problems
 from sealrun.data.readers import is_json_lines
-from sealrun.data.scan import REPEATED, repeats_that_of
+from sealrun.data.scan import repeated_rows, repeats_that_of
 from sealrun.errors import InputError
 from sealrun.storage import Json, hash_file, hash_value, write_json
 
@@ -37,6 +37,7 @@ class Indexed:
     rows_sha256: str
     scanned: Json
     settings: Json
+    keyed_by: str
     measured: Json
     lengths: np.ndarray
     lines: np.ndarray
@@ -84,7 +85,7 @@ def index_shard(rows: FileRows[Any], modified_ns: int, folder: Path, target: Pat
         index=root,
     )
     columns = np.array(lengths, "<i4"), *(fields[name].copy() for name in ("line", "key", "prompt"))
-    return Indexed(shard, rows.sha256, rows.scanned, context.described(shape), measured, *columns)
+    return Indexed(shard, rows.sha256, rows.scanned, context.described(shape), shape.keyed_by, measured, *columns)
 
 
 def _lines(path: Path, sha256: str) -> tuple[Sequence[int], bytes]:
@@ -116,7 +117,8 @@ def repeats_between(parts: list[Indexed]) -> list[np.ndarray]:
         found.append(np.array([row for row, _ in pairs], int))
         for row, twin in pairs if part.settings["data.duplicates"] == "error" else ():
             other = parts[number := int(np.searchsorted(starts, twin, "right")) - 1]
-            problems.add(part.place(part.lines[row]), repeats_that_of(other.place(other.lines[twin - starts[number]])))
+            first = other.place(other.lines[twin - starts[number]])
+            problems.add(part.place(part.lines[row]), repeats_that_of(part.keyed_by, first))
     problems.refuse()
     return found
 
@@ -172,7 +174,8 @@ def _remarks(parts: list[Indexed], repeated: list[tuple[str, int]]) -> list[list
         for part in parts
         for heading, count, _, line, detail in part.scanned["remarks"]
     ]
-    each += [(REPEATED[parts[0].settings["data.duplicates"]], count, place, "") for place, count in repeated]
+    about = repeated_rows(parts[0].keyed_by, parts[0].settings["data.duplicates"])
+    each += [(about, count, place, "") for place, count in repeated]
     found: dict[str, list[Any]] = {}
     for heading, count, place, detail in each:
         found.setdefault(heading, [heading, 0, place, detail])[1] += count

@@ -67,6 +67,8 @@ class Shape(ABC, Generic[R]):
     """Part of the cache's key, so it must tell apart all shapes that parse differently."""
     columns: tuple[str, ...]
     """The names that `data.columns` may map."""
+    keyed_by = "prompt"
+    """What two rows with one key have in common."""
     reads_other_files = False
     """Whether `parse` looks at other files (audio), in which case each opening asks `is_current` of every row."""
     trains = True

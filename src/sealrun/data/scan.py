@@ -18,7 +18,6 @@ from sealrun.errors import InputError
 from sealrun.storage import Json, hash_value
 
 _MOST_NOTES = 40
-REPEATED = {"drop": "Rows with a repeated prompt, dropped", "keep": "Rows with a repeated prompt, kept"}
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
 
 
@@ -30,8 +29,12 @@ def note(heading: str, count: int, place: str, detail: str) -> str:
     return f"{heading}: {count:,} (first at {place}{': ' if detail else ''}{detail})."
 
 
-def repeats_that_of(place: str) -> str:
-    return f'the prompt repeats that of {place}. Remove one of the two, or set data.duplicates to "drop" or "keep".'
+def repeated_rows(what: str, duplicates: str) -> str:
+    return f"Rows with a repeated {what}, {'dropped' if duplicates == 'drop' else 'kept'}"
+
+
+def repeats_that_of(what: str, place: str) -> str:
+    return f'the {what} repeats that of {place}. Remove one of the two, or set data.duplicates to "drop" or "keep".'
 
 
 class Scan:
@@ -91,8 +94,8 @@ class Scan:
             self.repeats += 1
             if self.duplicates == "error":
                 entry = Entry(*ENTRY.unpack_from(self.entries, first * ENTRY.size))
-                raise RowError(repeats_that_of(self.contexts[entry.file].place(entry.line)))
-            self._remark(REPEATED[self.duplicates], file, line, "")
+                raise RowError(repeats_that_of(self.shape.keyed_by, self.contexts[entry.file].place(entry.line)))
+            self._remark(repeated_rows(self.shape.keyed_by, self.duplicates), file, line, "")
             if self.duplicates == "drop":
                 return
         stored = b"%b\n" % data

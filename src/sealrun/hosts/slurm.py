@@ -37,7 +37,10 @@ export MASTER_ADDR=${{address:-$node}}
 # Each attempt has a port of its own, so that it cannot meet what is left of the last one.
 export MASTER_PORT=$((20000 + (SLURM_JOB_ID * 37 + ${{SLURM_RESTART_COUNT:-0}}) % 10000))
 own_seals=${{seals[${{SLURM_ARRAY_TASK_ID:-0}}]}}
-sealed() {{ find -H "$own_seals" -maxdepth 4 -path '*/seals/step-[0-9]*' 2>/dev/null | sort | cksum; }}
+sealed() {{  # a draft that has grown is progress too
+  find -H "$own_seals" -maxdepth 4 -path '*/seals/step-[0-9]*' 2>/dev/null | sort | cksum
+  cksum "${{own_seals%/*}}/{layout.DRAFT}" 2>/dev/null
+}}
 before=$(sealed)
 
 trap : TERM USR1 USR2  # the workers get these too, and this shell must outlast them

@@ -29,10 +29,12 @@ SLURM = "slurm"
 LOCK = ".lock"
 FAILURES = ".failures"
 WRITERS = ".writers"
+DRAFT = ".draft"
+"""What a start has computed ahead of its first update, for the next start if this one is stopped."""
 BELOW_TRAINER = "_sealed"
 """SealCallback's run, in a Trainer's output_dir. The Trainer pushes no name to the Hub that begins like this."""
 
-NOT_CONTENT = {LOCK, FAILURES, WRITERS, QUARANTINE, SLURM, GIVEN_ROWS, "lost+found"}
+NOT_CONTENT = {LOCK, FAILURES, WRITERS, DRAFT, QUARANTINE, SLURM, GIVEN_ROWS, "lost+found"}
 """A folder that holds only these is empty, as far as starting a run goes."""
 UNSEALED = NOT_CONTENT | {"trackers", "report", "report.html", "evaluations", TIMINGS}
 """What Sealrun's own commands put beside a run. No seal covers it, and it is not extra."""
