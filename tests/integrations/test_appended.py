@@ -3,6 +3,8 @@ import json
 import logging
 import shutil
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from support.in_process import command
@@ -134,3 +136,40 @@ def test_the_files_and_the_state_of_every_rank_are_cut_back(tmp_path, name):
     on_ranks(2, *arguments("broken"), **SCRIPT)
     assert lines("broken") == lines("unbroken") and len(set().union(*lines("broken").values())) == 19
     assert sealrun.verify(tmp_path / "broken/_sealed")["ok"]
+
+
+def test_a_file_that_is_named_again_keeps_what_was_trained_while_it_was_not(tmp_path):
+    path = tmp_path / "steps.txt"
+
+    def note(step):
+        with path.open("a") as file:
+            file.write(str(step))
+
+    def attempt(appends, *callbacks):
+        trainer = make_trainer(tmp_path / "out", *(After(n, lambda n=n: note(n)) for n in range(1, 10)), *callbacks)
+        sealrun.SealCallback(trainer, appends=appends)
+        with suppress(SystemExit, ZeroDivisionError):
+            trainer.train()
+
+    attempt([path], After(2))
+    attempt([], After(4))
+    attempt([path], After(5, lambda: 1 / 0))
+    attempt([path])
+    assert path.read_text() == "123456789" and sealrun.verify(tmp_path / "out/_sealed")["ok"]
+
+
+def test_a_name_that_would_seal_nothing_is_refused_or_told_of(tmp_path, monkeypatch):
+    def attempt(appends, *callbacks):
+        sealrun.SealCallback(trainer := make_trainer(tmp_path / "out", *callbacks, max_steps=2), appends=appends)
+        with suppress(SystemExit):
+            trainer.train()
+
+    with pytest.raises(sealrun.InputError, match="Name each file"):
+        attempt(tmp_path / "rank*.csv")
+    monkeypatch.chdir(tmp_path)
+    with Path("opened.csv").open("a") as file, pytest.raises(sealrun.InputError, match="Give its whole path"):
+        monkeypatch.chdir(tmp_path.parent)
+        attempt(file)
+    attempt(tmp_path / "misspelt.csv", After(1))
+    attempt(tmp_path / "misspelt.csv")
+    assert "nothing has written it" in (tmp_path / "out/_sealed/events.jsonl").read_text()

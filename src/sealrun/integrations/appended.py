@@ -20,7 +20,7 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.runs import layout
 from sealrun.runs.chain import final_seal, sealed_chain
 from sealrun.runs.logs import RunningDigest, begins_with
-from sealrun.runs.seals import Digest
+from sealrun.runs.seals import CheckpointSeal, Digest
 from sealrun.runs.session import Session
 from sealrun.storage import Json, hash_value, sync
 from sealrun.training.workers import Workers
@@ -48,19 +48,19 @@ class Appended:
     def bring_back(self, session: Session) -> Json:
         """Call it once the session is open. Returns how each file began, for the run's choices."""
         first = session.choices.appended if session.choices else {}
-        sealed = session.lead(lambda: self._sealed_names(session))
-        for name in sorted(sealed - self.paths.keys()) if self._team.rank == 0 else []:
+        sealed, current = session.lead(lambda: self._sealed_names(session))
+        for name in sorted(current - self.paths.keys()) if self._team.rank == 0 else []:
             message = f"The script no longer names the file of which {name} is the copy, so that is not cut back."
             session.notify("appended_unnamed", message, log=name)
         if not self.paths:
-            return first
+            return {}
         handles = self._flush()
 
         def bring_back_own() -> list[tuple[str, Json, str | None]]:
             return [
                 (name, first.get(name) or _digest(path).model_dump(), self._restore(session, name))
-                if name in sealed
-                else (name, *self._begin(session, name, first.get(name)))
+                if name in current
+                else (name, *self._begin(session, name, first.get(name), has_copy=name in sealed))
                 for name, path in self._own.items()
             ]
 
@@ -70,19 +70,26 @@ class Appended:
         for name, _, change in outcomes if self._team.rank == 0 else []:
             if change:
                 session.notify("appended_restored", change, log=name)
-        return first | {name: digest for name, digest, _ in outcomes}
+        return {name: digest for name, digest, _ in outcomes}
 
-    def _sealed_names(self, session: Session) -> set[str]:
+    def _sealed_names(self, session: Session) -> tuple[set[str], set[str]]:
+        """The copies in the newest seal, and those of them that the start which made it kept up with their files."""
         run, step = self._run, session.step
         head = final_seal(run) if session.result else sealed_chain(run, session.job.plan_id, [step]).get(step)
-        return {name for name in head.logs if name.startswith(layout.APPENDED)} if head else set()
+        sealed = {name for name in head.logs if name.startswith(layout.APPENDED)} if head else set()
+        choices = head.run.choices if isinstance(head, CheckpointSeal) else None
+        return sealed, sealed.intersection(choices.appended) if choices else sealed
 
-    def _begin(self, session: Session, name: str, first: Json | None) -> tuple[Json, str | None]:
-        """No seal covers the file yet. What it held before the run is the user's, and stays."""
+    def _begin(self, session: Session, name: str, first: Json | None, *, has_copy: bool) -> tuple[Json, str | None]:
+        """The checkpoint was made without the file. What that held when it was named is the user's, and stays."""
         path = self._own[name]
         if session.result:
             return {}, None
-        session.hold.quarantine().take(self._run / name)
+        if not has_copy:
+            session.hold.quarantine().take(self._run / name)
+        elif not begins_with(path, _digest(self._run / name)):
+            change = self._restore(session, name)
+            return _digest(path).model_dump(), change
         if first and begins_with(path, Digest(**first)):
             return first, _cut(session, name, path, first["size"])
         return _digest(path).model_dump(), None
@@ -90,12 +97,13 @@ class Appended:
     def _restore(self, session: Session, name: str) -> str | None:
         path, sealed = self._own[name], _digest(self._run / name)
         if not sealed.size and not path.exists():
-            return None
+            return f"{path} is in appends, but nothing has written it. If the script writes another file, name that."
         if begins_with(path, sealed):  # after the end of training, the script may add what it likes
             return None if session.result else _cut(session, name, path, sealed.size)
         message = f"{path} was missing or short, and is again as it was sealed."
         if not begins_with(self._run / name, _digest(path)):
             shutil.copyfile(path, kept := session.hold.quarantine().place_for(name))
+            sync(kept)
             message = f"{path} had changed, and is again as it was sealed. What it held is in {kept}."
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self._run / name, path)  # in place, since the script may have it open
@@ -164,19 +172,31 @@ def _place(file: File, run: Path) -> tuple[str, Path]:
     given = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"appends holds {file!r}, which is neither a path nor an open file with one. Give its path.")
-    path = Path(given).resolve()
-    if path.exists() and not path.is_file():
+    path = (given := Path(given).expanduser()).resolve()
+    if not path.is_file() and (path.exists() or "*" in str(given)):
         raise InputError(
             f"appends holds {given}, which is not a plain file. Name each file that the script appends to."
         )
+    if not isinstance(file, str | os.PathLike) and not _is_at(file, path):
+        raise InputError(
+            f"appends holds an open file named {given}, which is not the file {path}. Give its whole path."
+        )
     if path.is_relative_to(run.resolve()):
         raise InputError(f"appends holds {given}, which lies in Sealrun's own folder. Put it beside {run.name}.")
-    ways = [(Path(os.path.normpath(Path(given).absolute())), run.parent), (path, run.parent.resolve())]
+    ways = [(Path(os.path.normpath(given.absolute())), run.parent), (path, run.parent.resolve())]
     inside = [each.relative_to(output).as_posix() for each, output in ways if each.is_relative_to(output)]
     if inside and "\\" not in inside[0] and layout.is_content(f"{layout.APPENDED_HERE}{inside[0]}"):
         return f"{layout.APPENDED_HERE}{inside[0]}", path
     label = hash_value(inside[0] if inside else os.path.normpath(given))[:8]
     return f"{layout.APPENDED}elsewhere/{label}-{path.name[-48:].replace(chr(92), '_')}", path
+
+
+def _is_at(file: IO[Any], path: Path) -> bool:
+    """Its name may be from another working folder."""
+    try:
+        return file.closed or os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False
 
 
 def _digest(path: Path) -> Digest:
@@ -190,5 +210,6 @@ def _cut(session: Session, name: str, path: Path, size: int) -> str | None:
         file.seek(size)
         shutil.copyfileobj(file, tail)
         tail.flush()
+        os.fsync(tail.fileno())
         file.truncate(size)
     return f"{path} is cut back to step {session.step:,}. The {more:,} bytes that followed are in {kept}."
