@@ -63,6 +63,9 @@ def test_a_range_plans_for_its_top_whatever_the_allocation_got(tmp_path, monkeyp
         (["--set=slurm.nodes=1-2", "--", "true"], "Give one count"),
         (["--", "torchrun", "train.py"], "once for each worker"),
         (["--", "python", "-m", "torch.distributed.run", "train.py"], "once for each worker"),
+        (["--", "python", "-u", "-m", "torch.distributed.run", "train.py"], "once for each worker"),
+        (["--", "env", "A=1", "accelerate", "launch", "train.py"], "once for each worker"),
+        (["--", "absent.py", "--backend", "deepspeed"], "Check its path"),
         (["--", "absent.py"], "Check its path"),
         (["--set=slurm.node=2", "--", "true"], "nodes"),
     ],
@@ -70,6 +73,10 @@ def test_a_range_plans_for_its_top_whatever_the_allocation_got(tmp_path, monkeyp
 def test_a_script_that_could_not_be_requeued_is_refused_before_it_waits(tmp_path, words, message):
     assert message in command("submit", tmp_path / "out", *words, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_the_run_inside_an_output_dir_is_not_submitted_in_its_place(tmp_path):
+    assert "inside a Trainer's" in command("submit", tmp_path / "_sealed", "--", "true", status=2).stderr
 
 
 def test_the_command_reaches_the_shell_as_text(tmp_path):

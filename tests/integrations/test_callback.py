@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -336,3 +337,13 @@ def test_the_example_trains_with_trl_and_is_finished_the_second_time(tmp_path, m
     assert (tmp_path / "records.txt").read_text().count("step 1:") == 1
     saved = [(folder / "adapter_model.safetensors").read_bytes() for folder in (tmp_path, tmp_path / "_sealed/model")]
     assert saved[0] == saved[1]
+
+
+def test_what_needs_a_recipe_says_where_the_scripts_model_is(tmp_path):
+    sealrun.SealCallback(trainer := make_trainer(tmp_path / "out", max_steps=1))
+    trainer.train()
+    run = tmp_path / "out/_sealed"
+    for attempt in (lambda: sealrun.export(run, tmp_path / "export"), lambda: sealrun.train(run)):
+        with pytest.raises(sealrun.InputError, match=f"run the script again. Its finished model is {run}/model"):
+            attempt()
+    assert weights(trainer) == weights(SimpleNamespace(model=type(trainer.model).from_pretrained(run / "model")))

@@ -32,6 +32,10 @@ def batch_script(output_dir: Path, command: Sequence[str], overrides: Sequence[s
             f"slurm.nodes is {settings.nodes}, and a Trainer's batch grows with its workers, so it could not resume on "
             "another count of nodes.\nGive one count. A recipe can take a range."
         )
+    if output_dir.name == layout.BELOW_TRAINER:
+        raise InputError(f"{output_dir} is the run inside a Trainer's output_dir. Submit {output_dir.parent}.")
+    if layout.is_run(output_dir):
+        raise InputError(f"{output_dir} is a recipe's run. Submit it with: sealrun train RECIPE --on slurm")
     if output_dir.is_file():
         raise InputError(f"{output_dir} is a file. Give the Trainer's output_dir first, then --, then the script.")
     # The first worker may go on for long after the others, to save or to upload the model.
@@ -48,9 +52,10 @@ def batch_script(output_dir: Path, command: Sequence[str], overrides: Sequence[s
 
 def _one_worker(command: Sequence[str]) -> list[str]:
     program, *arguments = command
-    if _LAUNCHER.fullmatch(
-        launcher := arguments[1] if arguments[:1] == ["-m"] and arguments[1:] else Path(program).name
-    ):
+    # Only what comes before the script can start it. Its own arguments may say anything.
+    script = next((place for place, word in enumerate(command) if word.endswith(".py")), None)
+    starters = command[: 3 if arguments[:1] == ["-m"] else 1] if script is None else command[:script]
+    if launcher := next(filter(_LAUNCHER.fullmatch, (Path(word).name for word in starters)), None):
         raise InputError(
             f"The job starts the command once for each worker, so {launcher} would start too many.\n"
             "Give the script alone, and count its workers with slurm.nodes and slurm.gpus_per_node."

@@ -258,6 +258,12 @@ def read_plan(path: Path, document: Json | None = None) -> Plan:
     """Reads a saved plan, or a run's, unless it is given as `document`. A run's paths follow it when it has moved."""
     file = path / "plan.json" if path.is_dir() else path
     document = document or read_json(file, newest_format=FORMAT)
+    if "recipe" not in document and isinstance(defined := document.get("definition"), dict) and "trainer" in defined:
+        raise InputError(
+            f"{file.parent} was trained by a script with SealCallback, and this needs a recipe's run.\n"
+            f"To train on, run the script again. Its finished model is {file.parent / 'model'}, as the Trainer saved "
+            "it: copy that folder, or load it with from_pretrained."
+        )
     try:
         then, now = Path(document["recipe"]["output_dir"]), file.resolve().parent
         if then != now and _holds_its_run(now, str(document["plan_id"])):
