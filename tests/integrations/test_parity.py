@@ -15,9 +15,10 @@ from support.recipes import training_lines, write_recipe
 from support.tiny import save_tiny_model
 
 from sealrun.compute.generation import Completion
+from sealrun.data.order import Order
 from sealrun.models.loading import choose_device
 from sealrun.operations import planning, training
-from sealrun.plans.inputs import locate, row_at
+from sealrun.plans.inputs import locate, planned_inputs
 from sealrun.runs.interfaces import say_nothing
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
@@ -58,7 +59,8 @@ def test_twenty_sft_updates_have_the_loss_and_gradient_norm_of_trl(tmp_path, lor
     lines = training_lines(plan.folder)
 
     ours = untrained(plan)
-    order = [row_at(place, len(rows), plan.recipe.seed, 0) for step in range(1, 21) for place in locate(plan, step)[1]]
+    shown = Order(planned_inputs(plan).stages[0], plan.recipe.seed, 0)
+    order = [shown[place] for step in range(1, 21) for place in locate(plan, step)[1]]
     examples = [
         {"input_ids": ids, "labels": [token if place in targets else -100 for place, token in enumerate(ids)]}
         for row in order

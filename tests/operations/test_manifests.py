@@ -185,3 +185,19 @@ def test_a_changed_file_of_the_manifest_is_named(tmp_path, name):
     except InputError as error:
         found = [str(error)]
     assert len(found) == 1 and f"rows/{name} " in found[0]
+
+
+def test_a_check_names_each_recording_that_is_changed_or_missing(tmp_path):
+    seal(spoken(tmp_path, recorded_rows(tmp_path / "shards", 3)), "shards/*.jsonl")
+    assert check_manifest(tmp_path / "rows")["ok"]
+    first, second, third = sorted((tmp_path / "shards").glob("[0-9].[wf]*"))
+    shutil.copyfile(second, first)
+    third.unlink()
+    one, other = check_manifest(tmp_path / "rows")["problems"]
+    assert f"{first} has changed" in one and f"no file {third}" in other
+
+
+def test_a_recipe_that_names_the_summary_is_sent_to_its_folder(tmp_path):
+    sealed = seal(spoken(tmp_path))
+    with pytest.raises(InputError, match=f"Name its folder, {tmp_path}/rows"):
+        planning.plan(changed(sealed, "other", dataset="rows/manifest.json"))

@@ -5,11 +5,14 @@ from collections import Counter
 
 import pytest
 from huggingface_hub import constants
+from support.recipes import sums, write_recipe
 
 from sealrun.cli.app import main
+from sealrun.data.order import Order
 from sealrun.errors import InputError
+from sealrun.operations import planning
 from sealrun.plans.environment import source_hash, unmet_versions
-from sealrun.plans.inputs import locate, planned_inputs, planned_scorer, row_at
+from sealrun.plans.inputs import locate, planned_inputs, planned_scorer
 
 LADDER = """
 training: {global_batch_size: 4}
@@ -69,8 +72,9 @@ def test_a_bad_ladder_is_refused(project, override, words):
     assert words in project.refusal(LADDER, "dataset=null", override)
 
 
-def test_each_epoch_shows_every_row_in_an_order_of_its_own():
-    first, second = ([row_at(place, 20, 42, 0) for place in range(start, start + 20)] for start in (0, 20))
+def test_each_epoch_shows_every_row_in_an_order_of_its_own(tmp_path):
+    order = Order(planned_inputs(planning.plan(write_recipe(tmp_path, rows=sums(20)))).stages[0], 42, 0)
+    first, second = (order.update(range(start, start + 20)) for start in (0, 20))
     assert first != second and Counter(first + second) == dict.fromkeys(range(20), 2)
 
 

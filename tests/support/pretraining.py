@@ -7,9 +7,10 @@ import random
 import torch
 from safetensors.torch import load_file
 
+from sealrun.data.order import Order
 from sealrun.models.loading import load_model
 from sealrun.operations import planning, training
-from sealrun.plans.inputs import row_at
+from sealrun.plans.inputs import planned_inputs
 from support.recipes import write_recipe, write_rows
 from support.tiny import shared_tiny_model, tiny_config, tiny_tokenizer
 
@@ -83,7 +84,8 @@ def separate_models(recipe):
         torch.optim.AdamW(_decay_groups(model, settings.weight_decay), eps=settings.adam_epsilon) for model in models
     ]
     windows = token_row(documents(30)).unfold(0, WINDOW + 1, WINDOW)
-    order = [row_at(place, len(windows), plan.recipe.seed, 0) for place in range(plan.stages[0].presentations)]
+    places = range(plan.stages[0].presentations)
+    order = Order(planned_inputs(plan).stages[0], plan.recipe.seed, 0, [len(windows)]).update(places)
     rates, losses = [settings.learning_rate * (1 - turn / updates) for turn in range(updates)], []
     for turn, rate in enumerate(rates):
         shown = windows[order[turn * batch : (turn + 1) * batch]]

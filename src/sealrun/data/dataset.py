@@ -14,12 +14,12 @@ from typing import Any, Generic, Self
 from sealrun.cache import open_or_build
 from sealrun.data.columns import UNUSED, lacking
 from sealrun.data.index import ROWS_FILE, Entry, Index
-from sealrun.data.manifest import SUMMARY, Manifest, is_manifest
+from sealrun.data.manifest import SUMMARY, Manifest
 from sealrun.data.readers import file_format
 from sealrun.data.reading import Context, R, Shape, contexts, without_file
 from sealrun.data.scan import Scan, note
 from sealrun.data.settings import DataSettings, Source
-from sealrun.data.sources import find_files
+from sealrun.data.sources import find_files, manifest_folder
 from sealrun.errors import InputError
 from sealrun.storage import Json, hash_file, hash_value
 
@@ -177,14 +177,20 @@ class FileRows(Dataset[R]):
         return map(self._index.column(name).__getitem__, self._numbers)
 
 
+def open_source(source: Source, settings: DataSettings, shape: Shape[R], label: str = "") -> Dataset[R]:
+    """A recipe's source. Of a manifest, it reads no row."""
+    if folder := manifest_folder(source):
+        return _of_manifest(folder, replace(without_file(settings, shape), name=label), shape)
+    return open_dataset(source, settings, shape, label)
+
+
 def open_dataset(source: Source, settings: DataSettings, shape: Shape[R], label: str = "") -> Dataset[R]:
-    """`label` goes before the files' names in messages."""
-    names = [source] if isinstance(source, str) else source if isinstance(source, list) else []
-    if len(names) == 1 and is_manifest(names[0]):
-        return _of_manifest(names[0], replace(without_file(settings, shape), name=label), shape)
+    """`label` goes before the files' names in messages. A manifest stands for its shards, as any kind of row."""
     paths, source = find_files(source)
     watched = [*paths, *([Path(settings.tools).absolute()] if settings.tools else [])]
     states = {path: _state(path) for path in watched}
+    if manifest := manifest_folder(source):
+        Manifest(Path(manifest)).require_hashes({str(path): state[-1] for path, state in states.items()})
     readers = [replace(context, name=label + context.name) for context in contexts(paths, settings, shape)]
 
     def write(folder: Path) -> Json:

@@ -6,7 +6,7 @@ import os
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -90,6 +90,13 @@ SHARD_LIST = TypeAdapter(list[Shard])
 
 def is_manifest(source: object) -> bool:
     return isinstance(source, str) and os.path.isfile(Path(source, SUMMARY))  # noqa: PTH113 (it never raises)
+
+
+def reading_keys(source: object) -> Json:
+    """If `source` is a manifest, the dotted keys with which its shards give the rows that it has."""
+    made = Manifest(Path(str(source))).summary.settings if is_manifest(source) else {}
+    keys = {key: made[key] for key in ("data.columns", "data.encoding") if made.get(key)}
+    return keys | ({"data.duplicates": "drop"} if made.get("data.duplicates") == "drop" else {})
 
 
 def row_digest(line: bytes) -> bytes:
@@ -234,6 +241,20 @@ class Manifest:
     def check_all_of(self, shard: int) -> None:
         self._check_shard(self.shards[shard], trusts_times=False)
         self._index(shard).check()
+
+    def with_other_files(self, shard: int) -> Iterator[tuple[Any, Json]]:
+        """The value and the aside of each row that names a file."""
+        index = self._index(shard)
+        for place in map(Place._make, PLACE.iter_unpack(index.read("places"))):
+            if place.digest == UNPACKED:
+                value, aside = json.loads(index.read("rows", place.offset, place.offset + place.length))
+                if aside:
+                    yield value, aside
+
+    def require_hashes(self, hashes: dict[str, str]) -> None:
+        for shard in self.shards:
+            if hashes[str(self.path_of(shard))] != shard.sha256:
+                raise changed(self.path_of(shard))
 
     def _index(self, shard: int) -> TreeFile:
         return TreeFile(self.folder / INDEXES / str(shard), self.shards[shard].index)

@@ -1,6 +1,7 @@
 """Finds the files that a `dataset` key stands for."""
 
 import glob
+import json
 import os
 from pathlib import Path
 
@@ -16,7 +17,15 @@ def find_files(source: Source) -> tuple[list[Path], Source]:
         return _hub_files(source)
     if not source:
         raise InputError("dataset is an empty list. Name at least one file.")
+    if folder := manifest_folder(source):
+        return _shards(Path(folder).resolve()), source
     return [path for name in ([source] if isinstance(source, str) else source) for path in _local_files(name)], source
+
+
+def manifest_folder(source: Source) -> str | None:
+    """Where `source` is one manifest, and nothing else."""
+    names = [source] if isinstance(source, str) else source if isinstance(source, list) else []
+    return names[0] if len(names) == 1 and os.path.isfile(Path(names[0], "manifest.json")) else None  # noqa: PTH113
 
 
 def short_names(paths: list[Path]) -> list[str]:
@@ -26,14 +35,30 @@ def short_names(paths: list[Path]) -> list[str]:
     return [str(path.relative_to(os.path.commonpath(paths))) for path in paths]
 
 
+def _shards(manifest: Path) -> list[Path]:
+    """Unchecked: `open_dataset` holds them, and this list, against the manifest's hashes."""
+    listing = manifest / "shards.json"
+    try:
+        paths = [Path(os.path.normpath(manifest / shard["path"])) for shard in json.loads(listing.read_bytes())]
+    except (OSError, ValueError, LookupError, TypeError):
+        paths = []
+    if not paths:
+        raise InputError(f"{listing} is missing or damaged. Restore it, or make the manifest again.")
+    if gone := next((path for path in paths if not path.is_file()), None):
+        raise InputError(f"{gone}, which a manifest needs, is missing.\nKeep a manifest and its shards together.")
+    return paths
+
+
 def _local_files(name: str) -> list[Path]:
     path = Path(name).absolute()
     try:
+        if path.name == "manifest.json" and path.with_name("shards.json").is_file():
+            raise InputError(f"{path} is one file of a manifest. Name its folder, {path.parent}.")
         if path.is_file():
             return [path]
         if (path / "manifest.json").is_file():
             raise InputError(
-                f"{path} is a manifest, which a recipe takes only as a whole dataset or source. Name its shards here, "
+                f"{path} is a manifest, which is taken only as a whole dataset or source. Name its shards here, "
                 "or to mix manifests write each as a source: [{path: A}, {path: B}]."
             )
         if path.is_dir():

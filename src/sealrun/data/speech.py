@@ -174,6 +174,12 @@ class Spoken(Shape[Utterance]):
         return {"frames": len(codes), "seconds": len(codes) / self.codes.frame_rate, "codes": codes}
 
 
+def recordings(value: Any, aside: Json) -> list[tuple[str, str]]:
+    """Of a stored row, the path and the hash of each recording that training reads."""
+    clips = {"audio": value[1], "reference": value[0].get("reference")}
+    return [(stamp[0], clips[column]["sha256"]) for column, stamp in aside.items() if "sha256" in clips[column]]
+
+
 def _stamp(path: Path) -> list[Any]:
     try:
         status = path.stat()

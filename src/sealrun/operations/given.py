@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from sealrun.data.manifest import reading_keys
 from sealrun.data.settings import MixedSource
 from sealrun.errors import InputError, SealrunError
 from sealrun.plans.documents import MAX_DEPTH, Overrides
@@ -126,6 +127,15 @@ def plain_overrides(overrides: Overrides | None, rows: Given | None = None) -> O
     if isinstance(overrides, Mapping):
         return dict(plain(overrides, "", rows))
     return [overrides] if isinstance(overrides, str) else list(overrides or ())
+
+
+def with_reading_keys(data: object, overrides: Overrides) -> Overrides:
+    """If `data` is a manifest, its columns and encoding apply, unless the user sets others."""
+    if not (isinstance(data, str | os.PathLike) and (keys := reading_keys(os.path.expanduser(data)))):  # noqa: PTH111
+        return overrides
+    if isinstance(overrides, Mapping):
+        return {key: value for key, value in keys.items() if key not in overrides} | dict(overrides)
+    return [*(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()), *overrides]
 
 
 def are_rows(value: Any) -> bool:

@@ -2,24 +2,29 @@
 
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from sealrun.data.audio import read_sound
 from sealrun.data.dataset import FileRows
 from sealrun.data.manifest import INDEXES, SUMMARY, Manifest, is_manifest
 from sealrun.data.manifest_writing import Indexed, Measure, index_shard, repeats_between, write_manifest
+from sealrun.data.records import RowError
 from sealrun.data.scan import NoRows
 from sealrun.data.settings import MixedSource
 from sealrun.data.sources import find_files, short_names
+from sealrun.data.speech import recordings
 from sealrun.errors import InputError, SealrunError
 from sealrun.operations.planning import read_recipe
 from sealrun.operations.starts import start_folder, with_model
@@ -31,6 +36,7 @@ from sealrun.plans.recipe import Recipe
 from sealrun.processes import end_with_parent
 from sealrun.settings import absolute
 from sealrun.storage import Json, staged
+from sealrun.usercode import UserFunction
 
 _REFUSED_SHARDS = 5
 """After so many, the rest are not read."""
@@ -79,26 +85,42 @@ def make_manifest(
         found, repeated = _indexed(jobs, spread, say)
         for number, (job, _) in enumerate(found):
             job.index.rename(job.index.with_name(str(number)))
-        write_manifest(partial, [part for _, part in found], repeated, [] if held_out else method.row_checks)
+        checks = [] if held_out else method.row_checks
+        measured = write_manifest(partial, [part for _, part in found], repeated, checks).measured
+        built_in = {each.name for each in method.rewards if UserFunction.parse(each.name) is None}
+        if not held_out and built_in - set(measured.get("scorable", ())):
+            with _own_cache(partial):  # a reward means nothing on any shard, so the first is refused as a dataset is
+                method.open(str(found[0][0].path))
     return _described(Manifest(folder))
 
 
 def check_manifest(folder: Path, *, workers: int | None = None) -> Json:
-    """Hashes every shard and every index."""
+    """Hashes every shard, every index and every recording."""
     if not is_manifest(str(folder)):
         raise InputError(f"{folder} is no manifest, since it holds no {SUMMARY}. Check the path.")
     manifest = Manifest(folder)
 
-    def problem(shard: int | None) -> str | None:
+    def problems_of(shard: int | None) -> list[str]:
         try:
             manifest.tables.check() if shard is None else manifest.check_all_of(shard)
         except InputError as error:
-            return str(error).partition("\n")[0]
-        return None
+            return [str(error).partition("\n")[0]]
+        return [] if shard is None else list(_changed_recordings(manifest, shard))
 
     with ThreadPoolExecutor(workers or os.cpu_count()) as threads:
-        problems = list(filter(None, threads.map(problem, [None, *range(len(manifest.shards))])))
+        problems = list(dict.fromkeys(chain(*threads.map(problems_of, [None, *range(len(manifest.shards))]))))
     return _described(manifest) | {"ok": not problems, "problems": problems}
+
+
+def _changed_recordings(manifest: Manifest, shard: int) -> Iterator[str]:
+    folder = manifest.path_of(manifest.shards[shard]).parent
+    named = (pair for value, aside in manifest.with_other_files(shard) for pair in recordings(value, aside))
+    for name, sha256 in dict.fromkeys(named):
+        try:
+            if read_sound(folder / name).sha256 != sha256:
+                yield f"{folder / name} has changed since its manifest was made."
+        except RowError as error:
+            yield str(error)
 
 
 Spread = Callable[[list[_Job]], Iterator[Indexed | InputError | None]]
@@ -157,7 +179,9 @@ def _index(job: _Job) -> Indexed | InputError | None:
 
 @lru_cache(maxsize=1)
 def _method(recipe: str) -> Method:
-    return spec_of(Recipe.model_validate_json(recipe))
+    method = spec_of(Recipe.model_validate_json(recipe))
+    method.reads_a_shard = True
+    return method
 
 
 @lru_cache(maxsize=2)
@@ -186,7 +210,7 @@ def _mapping(workers: int) -> Iterator[Spread]:
             _method.cache_clear()
             _measurer.cache_clear()
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), end_with_parent)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _begin_worker)
     try:
         yield lambda jobs: pool.map(_index, jobs)
     except BrokenProcessPool as error:
@@ -195,6 +219,13 @@ def _mapping(workers: int) -> Iterator[Spread]:
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _begin_worker() -> None:
+    """Ctrl-C reaches every process. The workers end at once, and only the first process speaks."""
+    end_with_parent()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _settings(recipe: Recipe, folder: Path, held_out: bool) -> tuple[Recipe, bool]:

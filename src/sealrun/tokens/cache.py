@@ -27,6 +27,7 @@ from sealrun.tokens.sequences import Sequence
 from sealrun.tokens.sharing import ALONE, built_together, slices
 from sealrun.tokens.usage import Usage
 
+DOUBTED = "shards_with_unreadable_calls"
 _USUAL_ROOM = 128
 """Every limit first tries the tokens that were made for this one, so that a new limit seldom means tokenising again."""
 
@@ -182,6 +183,15 @@ def collected(parts: Iterable[Converted], facts: Json) -> Iterator[tuple[bytes, 
 
 def manifest_key(renderer: Renderer, prompts: bool) -> str:
     return hash_value(["conversations", prompts, renderer.sha256])
+
+
+def unchecked_prompts(rows: Dataset[Row], renderer: Renderer, tokens: TokenizedRows) -> Iterator[Row]:
+    """The kept rows, but for those of a manifest that found all their expected calls readable under this template."""
+    dropped = set(tokens.overlong.tolist())
+    for part, span in zip(rows.parts, spans_of(list(map(len, rows.parts))), strict=True):
+        facts = part.manifest and part.manifest.measured(manifest_key(renderer, True))
+        if not facts or facts.get(DOUBTED, 1):
+            yield from (rows[number] for number in span if number not in dropped)
 
 
 def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: float, team: Team) -> TokenizedRows:

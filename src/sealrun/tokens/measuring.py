@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,16 +12,20 @@ from sealrun.data.dataset import FileRows
 from sealrun.data.hashtree import TreeWriter
 from sealrun.data.rows import Row
 from sealrun.data.text import Passage, pieces
+from sealrun.errors import InputError
 from sealrun.plans.methods.base import Method
 from sealrun.plans.methods.pretrain import counting_key
 from sealrun.plans.pins import ModelPin
 from sealrun.plans.templates import check_settings
+from sealrun.scoring.scorers import Scorer, load_scorer
 from sealrun.storage import Json
-from sealrun.tokens.cache import collected, convert, manifest_key
+from sealrun.tokens.cache import DOUBTED, collected, convert, manifest_key
 from sealrun.tokens.corpus import require_writable
 from sealrun.tokens.rendering import load_renderer, load_tokenizer
+from sealrun.tokens.replies import ReplyReader
 from sealrun.tokens.sharing import ALONE, slices
 from sealrun.tokens.stream import encode, stored, stream_key
+from sealrun.usercode import UserFunction
 
 
 class Conversations:
@@ -31,7 +36,8 @@ class Conversations:
         self.renderer = load_renderer(
             model, template_kwargs=settings, plain_text=recipe.data.plain_text, uses_tools=uses_tools
         )
-        self.key = manifest_key(self.renderer, self.prompts)
+        self.key, self.reader = manifest_key(self.renderer, self.prompts), ReplyReader(self.renderer)
+        self.rewards = [load_scorer(each.name) for each in method.rewards if UserFunction.parse(each.name) is None]
 
     def __call__(self, rows: FileRows[Row], index: TreeWriter) -> tuple[Json, Sequence[int]]:
         facts: Json = {"key": self.key}
@@ -46,7 +52,22 @@ class Conversations:
 
         index.add("tokens", tokens())
         index.add("token_ends", [np.array(ends, "<i8").data])
-        return facts, lengths
+        scorable = [reward.name for reward in self.rewards if _is_scorable(rows, reward)]
+        return facts | {DOUBTED: int(self._doubts(rows)), "scorable": scorable}, lengths
+
+    def _doubts(self, rows: FileRows[Row]) -> bool:
+        """Whether a reward would miss the calls that some row expects. A run refuses that row, unless it drops it."""
+        try:
+            return any(self.reader.problem(row, reward) for reward in self.rewards for row in rows)
+        except InputError:
+            return True
+
+
+def _is_scorable(rows: FileRows[Row], reward: Scorer) -> bool:
+    with suppress(InputError):
+        reward.require_scorable(rows)
+        return True
+    return False
 
 
 class Documents:

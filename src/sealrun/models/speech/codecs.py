@@ -114,5 +114,8 @@ def _planned_sound(path: str, sha256: str) -> Sound:
     except RowError as error:
         raise InputError(str(error)) from None
     if sound.sha256 != sha256:
-        raise InputError(f"{path} changed after planning. Put the earlier file back, or plan again.")
+        raise InputError(
+            f"{path} changed after planning. Put the earlier file back, or plan again with a new output_dir. "
+            "If a manifest names it, make that again first."
+        )
     return sound

@@ -41,6 +41,8 @@ class Method(ABC):
 
     def __init__(self, recipe: Recipe, earlier: Plan | None = None) -> None:
         self.recipe, self.earlier = recipe, earlier
+        self.reads_a_shard = False
+        """Whether `open` gets a part of a dataset, and so must leave out the checks that need all of it."""
         self.label = ""
         """What goes before the names of the files that it opens."""
 

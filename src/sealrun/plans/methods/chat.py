@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from sealrun.data.dataset import Dataset, open_dataset, require_mapped
+from sealrun.data.dataset import Dataset, open_source, require_mapped
 from sealrun.data.overlap import shared_prompts
 from sealrun.data.problems import check_rows
 from sealrun.data.rows import Row
@@ -61,7 +61,7 @@ class Sft(Method):
         return shared_prompts(rows, evaluation)
 
     def _rows(self, source: Source, settings: DataSettings, shape: Chat) -> Dataset[Row]:
-        rows = open_dataset(source, settings, shape, self.label)
+        rows = open_source(source, settings, shape, self.label)
         return rows.read_by_user() if any(map(UserFunction.parse, self.code)) else rows
 
 
@@ -69,10 +69,11 @@ def _thought(row: Row) -> str | None:
     return None if row.template_kwargs.get("enable_thinking") else unwanted_thought(row)
 
 
-def check_scorable(rows: Dataset[Row], scorer: str) -> None:
+def check_scorable(rows: Dataset[Row], scorer: str, *, whole: bool = True) -> None:
     if code_hash(scorer) is None:  # planning never runs the user's code, which may import torch
         try:
-            load_scorer(scorer).require_scorable(rows)
+            judge = load_scorer(scorer)
+            judge.require_scorable(rows) if whole else check_rows(rows, judge.check)
         except InputError:
             require_mapped([rows], "solution")  # a misspelt reference explains it best
             raise

@@ -7,7 +7,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
-from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.dataset import Dataset, open_source
 from sealrun.data.overlap import shared_keys
 from sealrun.data.settings import Source
 from sealrun.data.text import TEXT, Passage, Piece, pieces
@@ -46,10 +46,10 @@ class Pretrain(Method):
             )
 
     def open(self, source: Source) -> Dataset[Passage]:
-        return open_dataset(source, self.recipe.data, self.for_training(TEXT), self.label)
+        return open_source(source, self.recipe.data, self.for_training(TEXT), self.label)
 
     def open_evaluation(self, source: Source) -> Dataset[Passage]:
-        return open_dataset(source, self.recipe.data, TEXT.without_switches(), self.label)
+        return open_source(source, self.recipe.data, TEXT.without_switches(), self.label)
 
     def presentations(self, stage: Stage, rows: Dataset[Passage], rows_per_update: int, model: ModelPin) -> int:
         """The least of the limits that are given, rounded down so that every model gets as many windows."""

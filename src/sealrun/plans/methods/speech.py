@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from sealrun.data.dataset import Dataset, open_dataset
+from sealrun.data.dataset import Dataset, open_source
 from sealrun.data.overlap import shared_keys
 from sealrun.data.settings import Source
 from sealrun.data.speech import Spoken, Utterance
@@ -54,10 +54,10 @@ class Speech(Method):
         return Spoken(self.codec.code_format, list(self.settings.fields))
 
     def open(self, source: Source) -> Dataset[Utterance]:
-        return open_dataset(source, self.recipe.data, self.for_training(self._shape), self.label)
+        return open_source(source, self.recipe.data, self.for_training(self._shape), self.label)
 
     def open_evaluation(self, source: Source) -> Dataset[Utterance]:
-        return open_dataset(source, self.recipe.data, self._shape.without_switches(), self.label)
+        return open_source(source, self.recipe.data, self._shape.without_switches(), self.label)
 
     def audio_hours(self, rows: Dataset[Utterance]) -> float:
         return rows.seconds / 3600
