@@ -79,7 +79,7 @@ def test_grpo_balances_rollouts_that_have_no_advantage(tmp_path):
     [
         ("llama", {}, "has no router"),
         ("gpt_oss", {"runtime": {"engine": "trl"}}, "cannot run training.router_aux_loss_coef"),
-        ("gpt_oss", {"method": "speech"}, "belongs to method sft or grpo or pretrain"),
+        ("gpt_oss", {"method": "speech"}, "belongs to method sft, grpo, dpo, kto or pretrain"),
     ],
 )
 def test_planning_refuses_the_loss_where_it_cannot_work(tmp_path, family, keys, words):

@@ -62,14 +62,14 @@ def test_a_line_in_the_table_is_enough_to_plan_a_method_and_read_its_plan(projec
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ("training: {beta: 0.5}", "training.beta belongs to method grpo or dpo or kto or twice, and method is sft."),
+        ("training: {beta: 0.5}", "training.beta belongs to method grpo, dpo, kto or twice, and method is sft."),
         ("method: twice\ntraining: {temperature: 2}", "training.temperature belongs to method grpo, and"),
         ("method: twice\nruntime: {engine: trl}", "cannot run method twice"),
         ("method: twise", "'speech' or 'twice'."),
         ("speech: {}", "speech belongs to method speech"),
         ("rewards: [number]", "rewards belongs to method grpo"),
-        ("method: speech\ndata: {plain_text: true}", "belongs to method sft or grpo or dpo or kto or pretrain"),
-        ("method: grpo\nruntime: {parallelism: fsdp}", "fsdp serves method sft or dpo or kto or pretrain or twice"),
+        ("method: speech\ndata: {plain_text: true}", "belongs to method sft, grpo, dpo, kto, pretrain or twice"),
+        ("method: grpo\nruntime: {parallelism: fsdp}", "fsdp serves method sft, dpo, kto, pretrain or twice"),
     ],
 )
 def test_refusals_follow_the_table(project, twice, more, words):

@@ -152,7 +152,7 @@ def test_a_bad_row_is_named_apart_from_another_sources_file_of_the_same_name(mix
         (["dataset.0.path=null"], "dataset.0: give either path"),
         (["dataset.0.revision=main"], "dataset.0: revision belongs to a source with hub"),
         (["dataset.0.plain_text=true"], "dataset.0.plain_text differs from data.plain_text"),
-        (["method=pretrain", "dataset.0.system=Hi"], "dataset.0.system belongs to method sft or grpo"),
+        (["method=pretrain", "dataset.0.system=Hi"], "dataset.0.system belongs to method sft, grpo, dpo or kto"),
         (["dataset.0.columns.prompt=text"], 'Rows with no "text", which data.columns.prompt names: 80 (first at a.'),
         (["dataset.1.encoding=klingon"], "That is in dataset.1"),
         (["evaluation.dataset=[{path: a.jsonl, weight: 1}]"], "each held-out row counts once"),

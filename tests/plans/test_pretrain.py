@@ -67,7 +67,10 @@ def test_held_out_text_that_is_also_trained_on_is_reported(tmp_path):
         ({"decentralized": FOUR, "runtime": {"gradient_dtype": "bfloat16"}}, "sends weights"),
         ({"decentralized": FOUR | {"topology": "ring"}}, "one_peer_ring"),
         ({"config": {"max_position_embeddings": None}, "training": {"max_length": None}}, "Set training.max_length"),
-        ({"data": {"system": "Be brief."}}, "data.system belongs to method sft or grpo, and method is pretrain"),
+        (
+            {"data": {"system": "Be brief."}},
+            "data.system belongs to method sft, grpo, dpo or kto, and method is pretrain",
+        ),
         ({"evaluation": {"split": 0.1, "scorer": "exact"}}, "evaluation.scorer has no use"),
     ],
 )

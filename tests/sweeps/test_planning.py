@@ -27,7 +27,9 @@ def test_each_plan_is_the_one_that_its_recipe_gets_alone_though_inputs_are_read_
     tmp_path, monkeypatch, recipe, plannings
 ):
     calls = []
-    monkeypatch.setattr(planning, "plan_recipe", lambda recipe: calls.append(recipe) or plan_recipe(recipe))
+    monkeypatch.setattr(
+        planning, "plan_recipe", lambda recipe, **more: calls.append(recipe) or plan_recipe(recipe, **more)
+    )
     grid = {RATE: [1e-3, 1e-2], "training.max_grad_norm": [None, 1], "training.global_batch_size": [2, 4]}
     sweep = prepare(write_sweep(tmp_path, recipe=recipe, grid=grid))
     assert (len(set(sweep.manifest.plans.values())), len(calls)) == (16, plannings)

@@ -59,7 +59,7 @@ def test_the_plan_holds_the_codec_the_prompt_and_the_hours_and_needs_no_torch(tm
         ("speech.prompt", ["language"], "no language, which speech.prompt lists"),
         ("speech.talker.num_attention_heads", 5, "a divisor of its width, 32"),
         ("evaluation", {"split": 0.2, "scorer": "wer"}, "sealrun eval RUN"),
-        ("data.system", "Be brief.", "data.system belongs to method sft or grpo"),
+        ("data.system", "Be brief.", "data.system belongs to method sft, grpo, dpo or kto"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, key, value, message):

@@ -253,7 +253,7 @@ def _describe_status(status: Json) -> Iterator[str]:
     yield from ["", *table(["Batch", "Origin", "Rows", "Refused", "Source"], batches)]
     for last in status["ticks"][-1:]:
         yield from ["", f"Last tick, {last['time']}: {last['kind']}. {last['reason']}"]
-        yield f"Privacy: {last['privacy']['method']}"
+        yield from [f"Privacy: {last['privacy']['method']}"] if "method" in last["privacy"] else []
         yield from last["privacy"]["closed"] + last["privacy"]["warnings"]
 
 

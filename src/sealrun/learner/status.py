@@ -74,7 +74,7 @@ def learner_status(path: Path) -> Json:
         "rows": status.rows,
         "batches": [batch.to_json() | {"set_aside": batch.batch in status.aside} for batch in status.batches],
         "refusals": status.refusals,
-        "ticks": [tick.to_json() | {"privacy": tick.privacy.model_dump()} for tick in status.ticks],
+        "ticks": [tick.to_json() | {"privacy": tick.privacy.model_dump(exclude_unset=True)} for tick in status.ticks],
     }
 
 

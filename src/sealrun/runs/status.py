@@ -34,7 +34,7 @@ class Status(Result):
     seconds_left: float | None
     stages: list[StageStatus]
     checkpoints: list[int]
-    extends: list[Json]
+    extends: list[Json] = []
     """The plan_id of each shorter plan that the run had before, and its last step."""
     starts: int
     copy_problem: str | None
@@ -88,11 +88,12 @@ def run_status(folder: Path, *, planned: Json | None = None) -> Status:
         "seconds_left": round(result.seconds / result.steps * left, 1) if result.steps else None,
         "stages": _stages(plan, steps),
         "checkpoints": layout.steps_in(folder / layout.CHECKPOINTS),
-        "extends": [{key: earlier[key] for key in ("plan_id", "step")} for earlier in plan.get("extends", [])],
         "starts": sum(event.get("kind") in {"started", "resumed"} for event in events),
         "copy_problem": copy_problem(events),
         "events": [{key: event.get(key) for key in ("time", "kind", "step", "message")} for event in events[-5:]],
     }
+    if extends := plan.get("extends"):
+        now["extends"] = [{key: earlier[key] for key in ("plan_id", "step")} for earlier in extends]
     now |= {"error": scrubbed(result.error, _remote(plan))} if result.error and "error" not in outdated else {}
     return Status.model_validate(result.model_dump(exclude_unset=True, exclude=outdated | {"slurm"}) | now)
 

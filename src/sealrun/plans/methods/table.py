@@ -30,5 +30,6 @@ def spec_of(recipe: "Recipe", earlier: "Plan | None" = None) -> "Method":
 
 
 def methods_where(holds: "Callable[[type[Method]], object]") -> str:
-    """Their names for a message, as in "sft or grpo"."""
-    return " or ".join(name for name in METHODS if holds(spec_named(name)))
+    """Their names for a message, as in "sft, dpo or kto"."""
+    names = [name for name in METHODS if holds(spec_named(name))]
+    return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
