@@ -10,9 +10,10 @@ from sealrun.compute.devices import first_path
 from sealrun.compute.generation import generate
 from sealrun.compute.network import Network
 from sealrun.compute.probe import settle
+from sealrun.data.order import Order
 from sealrun.models.loading import choose_device, load_model
 from sealrun.operations import planning
-from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.inputs import locate, planned_inputs
 from sealrun.tokens.rendering import plan_renderer
 from sealrun.tokens.sequences import Sequence
 from sealrun.training.machine import deterministic, keep_freed_memory
@@ -63,10 +64,8 @@ def inputs(task: Task) -> Facts:
     if task.workload in ("greedy", "sampling"):
         prompts = [renderer.prompt(rows[row]) for row in range(task.rows)]
         return {"prompts": prompts, "stop_ids": list(renderer.stop_ids)}
-    steps = [
-        [rows[row_at(place, len(rows), plan.recipe.seed, 0)] for place in locate(plan, step)[1]]
-        for step in range(1, task.turns + 1)
-    ]
+    order = Order(rows, plan.recipe.seed, 0)
+    steps = [[rows[order[place]] for place in locate(plan, step)[1]] for step in range(1, task.turns + 1)]
     if task.workload.endswith("-grpo"):
         listed = [[{"prompt": row.prompt, **row.columns} for row in step] for step in steps]
     elif task.workload.endswith("-dpo"):

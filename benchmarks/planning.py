@@ -15,8 +15,9 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.figures import Figure
+from sealrun.data.order import Order
 from sealrun.operations.planning import plan
-from sealrun.plans.inputs import locate, planned_inputs, row_at
+from sealrun.plans.inputs import locate, planned_inputs
 
 BATCH = 16
 # A child's peak memory starts from its parent's, which may hold torch. So a small process starts the command.
@@ -92,8 +93,8 @@ def late_against_early(recipe: Path) -> float:
     def fetch(step: int) -> float:
         start = time.perf_counter()
         stage, places = locate(planned, step)
-        for place in places:
-            rows[row_at(place, len(rows), planned.recipe.seed, stage)]
+        for row in Order(rows, planned.recipe.seed, stage).update(places):
+            rows[row]
         return time.perf_counter() - start
 
     pairs = [(fetch(step), fetch(planned.total_updates - step)) for step in range(1, 201)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ from support.recipes import grpo_recipe, read_lines, sums, write_recipe, write_r
 from support.speech import coded_rows, recorded_rows, write_speech_recipe
 from support.tiny import save_tiny_model, tiny_tokenizer
 
+import sealrun
 from sealrun.data.manifest import Manifest
 from sealrun.errors import InputError
+from sealrun.tokens.replies import ReplyReader
 
 ROWS = {
     write_recipe: sums(12),
@@ -120,3 +123,80 @@ def test_a_worker_reads_only_the_rows_of_its_shares(tmp_path):
 def test_without_a_manifest_each_row_is_tokenised_by_one_worker(tmp_path):
     first, second = seen_by_two_workers(plain(tmp_path, write_recipe, training={"max_steps": 1}), "tokenised")
     assert len(first) == len(second) == 6 and len({*first, *second}) == 12
+
+
+def test_grpo_reads_only_the_rows_of_its_updates_also_at_its_first_start(tmp_path, monkeypatch):
+    rows = [{"prompt": f"say {n}", "solution": str(n)} for n in range(60)]
+    sealed = seal(plain(tmp_path, grpo_recipe, rows, rewards=["exact"], training={"max_steps": 1}))
+    read, locate = set(), Manifest.locate
+    monkeypatch.setattr(Manifest, "locate", lambda self, row: read.add(row) or locate(self, row))
+    run(sealed)
+    assert 2 <= len(read) <= 4  # the update's two, and samples for the saved model
+
+
+def calling(numbers):
+    return [{"prompt": f"call {n}", "solution": {"name": "f", "arguments": {"n": n}}} for n in numbers]
+
+
+def test_calls_that_the_template_cannot_write_still_stop_a_run_from_a_manifest(tmp_path, monkeypatch):
+    monkeypatch.setattr(ReplyReader, "problem", lambda self, row, scorer: "1.jsonl, line 2" in row.place and "unread")
+    with pytest.raises(InputError, match=r"1\.jsonl, line 2: unread"):
+        run(seal(plain(tmp_path, grpo_recipe, calling(range(6)), rewards=["tool_call"])))
+
+
+def test_some_shard_must_expect_a_tool_call_and_not_each(tmp_path):
+    prose = [{"prompt": f"say {n}", "solution": "No tool does that."} for n in range(4)]
+    recipe = plain(tmp_path, grpo_recipe, prose + calling(range(2)), rewards=["tool_call"])
+    seal(recipe)
+    with pytest.raises(InputError, match="full marks to any prose"):
+        seal(recipe, "shards/[01].jsonl", "prose")
+    assert not (tmp_path / "prose").exists()
+
+
+@pytest.mark.parametrize("overrides", [[], {}])
+def test_eval_takes_a_manifest_with_its_columns_and_refuses_a_changed_shard(tmp_path, overrides):
+    rows = [row | {"better": row["completion"] + "!"} for row in sums(5)]
+    data = {"columns": {"completion": "better"}, "duplicates": "drop"}
+    seal(plain(tmp_path, write_recipe, [*rows, rows[0]], data=data))
+    model, shard = save_tiny_model(tmp_path / "model"), tmp_path / "shards/1.jsonl"
+    for asked in ({}, {"scorer": "exact", "max_new_tokens": 2}):
+        found = sealrun.evaluate(model, tmp_path / "rows", overrides=overrides, **asked)
+        files = sealrun.evaluate(model, tmp_path / "shards/*", overrides={"data": data}, **asked)
+        assert found["rows"] == 5 and found["results"] == files["results"]
+    status = shard.stat()
+    shard.write_bytes(shard.read_bytes().replace(b"!", b"?"))
+    os.utime(shard, ns=(0, status.st_mtime_ns))
+    with pytest.raises(InputError, match=r"1\.jsonl has changed"):
+        sealrun.evaluate(model, tmp_path / "rows")
+
+
+def apart(arguments):
+    """The command, with a cache for each worker. The second may meet a mishap at its first row."""
+    from sealrun.cli.app import main
+    from sealrun.tokens.rendering import Renderer
+
+    def mishap(*_):
+        if os.environ["MISHAP"] == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise InputError("the template refuses it")
+
+    os.environ["SEALRUN_CACHE"] += os.environ["RANK"]
+    if os.environ["MISHAP"] and os.environ["RANK"] == "1":
+        Renderer.sequences = mishap
+    main(arguments)
+
+
+@pytest.mark.slow
+def test_workers_with_caches_of_their_own_keep_no_tokens_of_a_start_that_failed(tmp_path):
+    recipe = plain(tmp_path, write_recipe, training={"max_steps": 1})
+
+    def ranks(mishap):
+        env = {"MISHAP": mishap, "SEALRUN_CACHE": str(tmp_path / "cache")}
+        started = start_ranks(2, "train", recipe, "--json", env=env, program="training.test_manifests:apart")
+        return [rank.wait() for rank in started]
+
+    first, _ = ranks("death")
+    assert first.status and "Traceback" not in first.stderr
+    first, second = ranks("bad row")
+    assert first.status == second.status == 2 and "1.jsonl, line 3: the template refuses it" in first.stderr
+    assert ranks("")[0].json["weights_sha256"] == run(changed(recipe, "alone", runtime={"shares": 2}))["weights_sha256"]

@@ -23,7 +23,7 @@ from sealrun.evaluation.results import RowResult, as_asked
 from sealrun.evaluation.summary import compare, summarize
 from sealrun.operations.agents import Playing, tool_figures, unanswered_calls
 from sealrun.operations.generation import step_notes
-from sealrun.operations.given import are_rows, given, plain, plain_overrides
+from sealrun.operations.given import are_rows, given, plain, plain_overrides, with_reading_keys
 from sealrun.operations.ranking import evaluate_ranking
 from sealrun.operations.saved_models import (
     ARGUMENTS,
@@ -89,7 +89,7 @@ def evaluate(
     if out is not None:
         check_destination(out)
     window = validate(_Window, plain({"max_length": max_length}), ARGUMENTS).max_length
-    playing = Playing.asked_for(agent, overrides := plain_overrides(overrides))
+    playing = Playing.asked_for(agent, overrides := with_reading_keys(data, plain_overrides(overrides)))
     if max_new_tokens is None:
         max_new_tokens = (playing and playing.room) or NEW_TOKENS
     with given() as held:

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from sealrun.data.dataset import Dataset, require_mapped
 from sealrun.data.mixture import Mixture, labelled
-from sealrun.data.order import sample_of, shuffled, split, subset
+from sealrun.data.order import sample_of, split, subset
 from sealrun.data.settings import HubDataset, Source, mixed_sources
 from sealrun.errors import InputError
 from sealrun.plans.methods.base import Method
@@ -152,12 +152,6 @@ def locate(plan: Plan, step: int) -> tuple[int, range]:
             return number, range(stage.presentations)[start:stop]
         first += stage.updates
     raise IndexError(step)
-
-
-def row_at(place: int, rows: int, seed: int, stage: int) -> int:
-    """The row at a place in the order of a stage that is no mixture. Each epoch is a permutation of its own."""
-    epoch, position = divmod(place, rows)
-    return shuffled(position, rows, seed, stage, epoch)
 
 
 def _mappings(recipe: Recipe) -> list[dict[str, str]]:

@@ -73,7 +73,7 @@ class Grpo(Sft):
     def open(self, source: Source) -> Dataset[Row]:
         rows = self._rows(source, self.recipe.data, PROMPTS)
         for reward in [] if rows.is_checked else self.rewards:
-            check_scorable(rows, reward.name)
+            check_scorable(rows, reward.name, whole=not self.reads_a_shard)
         return rows
 
     def check(self, global_batch_size: int) -> None:

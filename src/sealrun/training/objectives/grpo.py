@@ -20,6 +20,7 @@ from sealrun.plans.methods.grpo import tool_code
 from sealrun.plans.methods.table import spec_of
 from sealrun.scoring.rewards import Rewards
 from sealrun.storage import Json
+from sealrun.tokens.cache import unchecked_prompts
 from sealrun.tokens.sequences import Sequence
 from sealrun.training.executor import Outcome, Sums, Work
 from sealrun.training.language import LanguageModel
@@ -41,8 +42,7 @@ class Grpo(Objective):
         self.rewards = Rewards(weighted, plan.recipe.environment)
         self.rows = rows = Conversations(setting, reserve=self.training.max_completion_length)
         for stage, kept in zip(self.inputs.stages, rows.stages, strict=True):
-            dropped = set(map(int, kept.overlong))
-            rows.require_readable((row for n, row in enumerate(stage) if n not in dropped), self.rewards)
+            rows.require_readable(unchecked_prompts(stage, rows.renderer, kept), self.rewards)
         if (held_out := self.inputs.evaluation) is not None and not rows.scorer:
             rows.require_readable((held_out[n] for n in rows.kept), self.rewards)
         self.model = LanguageModel(setting, rows.source, rows.demand, generates=True, reference=self.training.beta > 0)
