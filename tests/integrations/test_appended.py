@@ -173,3 +173,10 @@ def test_a_name_that_would_seal_nothing_is_refused_or_told_of(tmp_path, monkeypa
     attempt(tmp_path / "misspelt.csv", After(1))
     attempt(tmp_path / "misspelt.csv")
     assert "nothing has written it" in (tmp_path / "out/_sealed/events.jsonl").read_text()
+
+
+def test_a_finished_run_leaves_a_file_outside_that_has_since_been_put_to_other_use(tmp_path):
+    train(tmp_path / "out", path := tmp_path / "evidence.csv")
+    path.write_bytes(b"another run's lines\n")
+    assert train(tmp_path / "out", path)[1] == b"another run's lines\nstep,draw,sum\r\n"
+    assert sealrun.verify(tmp_path / "out/_sealed")["ok"]

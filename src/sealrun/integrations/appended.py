@@ -102,6 +102,8 @@ class Appended:
             return None if session.result else _cut(session, name, path, sealed.size)
         message = f"{path} was missing or short, and is again as it was sealed."
         if not begins_with(self._run / name, _digest(path)):
+            if session.result and not name.startswith(layout.APPENDED_HERE):  # it may be edited, or another run's
+                return f"{path} has changed since the run ended, and stays. What was sealed is in {self._run / name}."
             shutil.copyfile(path, kept := session.hold.quarantine().place_for(name))
             sync(kept)
             message = f"{path} had changed, and is again as it was sealed. What it held is in {kept}."
