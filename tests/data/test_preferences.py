@@ -82,6 +82,8 @@ def test_two_whole_texts_have_their_common_words_as_the_prompt(tmp_path):
         {"messages": [*EARLIER, ASKED], "chosen": YES, "rejected": NO},
         {"chosen": [*EARLIER, ASKED, YES], "rejected": [*EARLIER, ASKED, NO]},
         {"instruction": "Fine?", "history": [["Hi", "Hello"]], "chosen": "Yes.", "rejected": "No."},
+        {"prompt": "Fine?", "messages": [*EARLIER, ASKED], "chosen": "Yes.", "rejected": "No."},
+        {"prompt": "Fine?", "messages": [*EARLIER, ASKED, YES], "chosen": [YES], "rejected": [NO]},
         {"messages": [*EARLIER, ASKED, NO], "label": False},
         {"messages": [*EARLIER, ASKED], "completion": "No.", "label": "0"},
     ],
@@ -146,5 +148,5 @@ def test_a_prompt_may_have_several_pairs_which_a_split_keeps_together(tmp_path):
     records = [{"prompt": f"ask {n % 6}", "chosen": f"yes {n}", "rejected": "no"} for n in range(18)]
     trained, held_out = ({row.prompt[0]["content"] for row in part} for part in split(read(tmp_path, records), 0.3, 0))
     assert held_out and trained.isdisjoint(held_out)
-    with pytest.raises(InputError, match=r"line 19: .* repeats"):
+    with pytest.raises(InputError, match=r"line 19: the pair repeats that of rows.jsonl, line 1"):
         read(tmp_path, records + records[:1])

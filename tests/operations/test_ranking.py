@@ -10,13 +10,17 @@ from support.in_process import command
 from support.preferences import labelled, pairs, preference_recipe
 from support.processes import Command
 from support.recipes import read_lines, write_recipe, write_rows
-from support.tiny import shared_tiny_model
+from support.tiny import CHATML, save_tiny_model, shared_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sealrun
 from sealrun.compute.generation import Completion
 from sealrun.errors import InputError
 from sealrun.evaluation import sampling
+
+
+def numbered(count):
+    return [row | {"label": int(row["label"])} for row in labelled(count)]
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +83,32 @@ def test_a_loss_with_no_reference_is_ranked_as_it_was_trained(tmp_path):
     metrics = sealrun.train(preference_recipe(tmp_path, **keys))["metrics"]
     found = sealrun.evaluate(tmp_path / "run", tmp_path / "train.jsonl")
     assert (found["ranked_by"], found["score"], found["notes"]) == ("likelihood", metrics["eval_accuracy"], [])
+    sealrun.export(tmp_path / "run", tmp_path / "adapter")
+    assert sealrun.evaluate(tmp_path / "adapter", tmp_path / "train.jsonl")["results"] == found["results"]
+
+
+def test_an_exported_adapter_that_began_with_an_adapter_is_not_ranked_against_their_base(tmp_path):
+    sealrun.train(write_recipe(tmp_path, "sft"))
+    sealrun.train(preference_recipe(tmp_path, model="./sft"))
+    sealrun.export(tmp_path / "run", tmp_path / "adapter")
+    found = sealrun.evaluate(tmp_path / "adapter", tmp_path / "train.jsonl")
+    assert found["ranked_by"] == "likelihood" and "--reference" in found["notes"][0]
+
+
+def test_a_model_that_learnt_from_verdicts_is_judged_by_labels_of_0_and_1_or_of_one_kind(tmp_path):
+    keys = {"method": "kto", "rows": numbered(9), "evaluation": {"dataset": "train.jsonl"}}
+    metrics = sealrun.train(preference_recipe(tmp_path, **keys))["metrics"]
+    assert sealrun.evaluate(tmp_path / "run", tmp_path / "train.jsonl")["score"] == metrics["eval_accuracy"]
+    assert sealrun.evaluate(tmp_path / "run", labelled(2, 5)[1:])["ranked_by"] == "reward"
+
+
+def test_a_pair_that_the_template_makes_equal_is_left_out_and_not_counted_as_wrong(tmp_path):
+    model = save_tiny_model(
+        tmp_path / "trims", template="{% filter replace('s <', 's<') %}" + CHATML + "{% endfilter %}"
+    )
+    found = sealrun.evaluate(model, [*pairs(2), {"prompt": "so?", "chosen": "yes", "rejected": "yes "}])
+    assert (found["scored"], found["dropped"], found["results"][2]["score"]) == (2, 1, None)
+    assert any("same tokens" in note for note in found["notes"])
 
 
 def test_single_answers_are_judged_by_the_sign_of_their_reward_and_need_a_reference(tmp_path):
@@ -122,6 +152,10 @@ def test_ties_and_cut_answers_make_no_pair(tmp_path, prompts, scorer, more, reme
     assert remedy in command(*arguments, status=1).stderr and not (tmp_path / "pairs.jsonl").exists()
 
 
+def test_a_second_file_of_prompts_is_refused(tmp_path, prompts):
+    assert "--data takes one file" in command(*prompts, "exact", "--data", tmp_path / "more.jsonl", status=2).stderr
+
+
 def test_inspect_shows_both_answers(tmp_path):
     recipe = preference_recipe(tmp_path)
     shown = command("inspect", recipe, "--examples", 1, "--json").json["examples"]
@@ -141,6 +175,9 @@ def test_inspect_shows_both_answers(tmp_path):
         (pairs(20), ["--column", "completion=chosen"], None),
         ([{"prompt": f"is {n} odd?", "label": bool(n % 2)} for n in range(20)], [], "refused"),
         ([{"prompt": f"{n}?", "completion": "so", "label": n % 2} for n in range(20)], [], None),
+        (numbered(20), [], "refused"),
+        (numbered(20), ["--set", "method=kto"], "kto"),
+        (numbered(20), ["--set", "method=sft"], "sft"),
     ],
 )
 def test_init_chooses_the_method_that_the_rows_call_for(tmp_path, rows, more, method):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import signal
 
 import pytest
 import torch
@@ -21,10 +22,12 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import sealrun
+from sealrun.errors import InputError
 from sealrun.operations import planning
 from sealrun.operations.extension import extended
 from sealrun.operations.training import train
 from sealrun.runs.interfaces import say_nothing
+from sealrun.training.references import KeptReference
 from sealrun.training.stepper import Training
 from sealrun.training.workers import Workers
 
@@ -298,3 +301,61 @@ def test_sharded_weights_train_as_whole_ones_do(tmp_path, method, lora):
     ranks = [rank.wait() for rank in start_ranks(2, "train", recipe, "--json")]
     assert [rank.status for rank in ranks] == [0, 0], ranks[0].stderr
     assert ranks[0].json["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)
+
+
+def stop_the_reference(monkeypatch, after):
+    """Each start gets SIGTERM once it has computed so many blocks. Gives a list of all those that were computed."""
+    computed, compute = [], KeptReference._computed
+
+    def counting(self, part, rows):
+        self.blocks = getattr(self, "blocks", 0) + 1
+        if self.blocks > after:
+            signal.raise_signal(signal.SIGTERM)
+        computed.append((part, *rows))
+        return compute(self, part, rows)
+
+    monkeypatch.setattr(KeptReference, "_computed", counting)
+    return computed
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+def test_jobs_shorter_than_the_reference_pass_get_through_it_with_the_same_bits(tmp_path, monkeypatch, method):
+    keys = {"method": method, "lora": None, "rows": pairs(20), "evaluation": {"split": 0.2}}
+    unbroken, folder = run(preference_recipe(tmp_path, "unbroken", **keys)), tmp_path / "run"
+    with monkeypatch.context() as patch:
+        computed, recipe = stop_the_reference(patch, after=2), preference_recipe(tmp_path, **keys)
+        assert run(recipe)["status"] == "paused"
+        (folder / ".draft").write_bytes((folder / ".draft").read_bytes()[:-20])
+        assert run(recipe)["status"] == "paused"
+        assert run(recipe)["weights_sha256"] == unbroken["weights_sha256"]
+    assert (len(set(computed)), len(computed)) == (5, 6)
+    assert (folder / "reference.jsonl").read_bytes() == (tmp_path / "unbroken/reference.jsonl").read_bytes()
+    assert sealrun.verify(folder, replay=True)["ok"] and not (folder / ".draft").exists()
+
+
+def test_a_draft_of_the_reference_is_not_used_by_a_start_that_would_round_otherwise(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_the_reference(patch, after=2)
+        assert run(preference_recipe(tmp_path, lora=None))["status"] == "paused"
+    computed = stop_the_reference(monkeypatch, after=math.inf)
+    run(preference_recipe(tmp_path, lora=None, runtime={"shares": 2}))
+    assert len(computed) == len(read_lines(tmp_path / "run/reference.jsonl")) == 3
+
+
+@pytest.mark.parametrize(("method", "cut"), [("dpo", "train"), ("kto", "train"), ("dpo", "test")])
+def test_rows_of_which_a_cut_leaves_only_equal_pairs_are_refused_before_any_update(tmp_path, method, cut):
+    late = [{"prompt": "late", "chosen": "x" * 40 + "yes", "rejected": "x" * 40 + "no"}]
+    rows = {"train": pairs(4), "test": pairs(4, 10), cut: late}
+    write_rows(tmp_path / "test.jsonl", rows["test"])
+    keys = {"data": {"overlong": "truncate"}, "training": {"max_length": 40}, "evaluation": {"dataset": "test.jsonl"}}
+    with pytest.raises(InputError, match=rf"{cut}.jsonl, line 1: .* same tokens.*\nRaise training.max_length"):
+        run(preference_recipe(tmp_path, method=method, rows=rows["train"], **keys))
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_the_memory_of_a_pass_counts_both_answers_of_a_pair(tmp_path):
+    def longest(rejected):
+        rows = [{"prompt": "go", "chosen": "y" * 100, "rejected": rejected}, *pairs(3)]
+        return stepper(preference_recipe(tmp_path, rows=rows)).objective.rows.demand.longest
+
+    assert longest("n" * 91) - longest("n") == 90

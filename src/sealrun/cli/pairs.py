@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides
+from sealrun.cli.data_options import ColumnOption, DownloadFlag, SystemOption, ToolsOption, data_overrides, one_file
 from sealrun.cli.models import ModelArgument, NewTokensOption
 from sealrun.cli.output import JsonFlag, SetOption, say, say_notes, show
 from sealrun.errors import counted
@@ -25,7 +25,7 @@ _WITHOUT_A_PAIR = {
 @commands.command()
 def pairs(
     model: ModelArgument,
-    data: Annotated[str, typer.Option(metavar="FILE", help="The prompts: a file or a glob.")],
+    files: Annotated[list[str], typer.Option("--data", metavar="FILE", help="The prompts: a file or a glob.")],
     scorer: Annotated[str, typer.Option(metavar="NAME", help="exact, tool_call, number or file.py:function.")],
     out: Annotated[Path, typer.Option(help="The file to write, which must not exist.")] = Path("pairs.jsonl"),
     samples: Annotated[int, typer.Option(min=2, help="How many answers to draw for each prompt.")] = 8,
@@ -44,7 +44,7 @@ def pairs(
     """Sample answers to each prompt, and write the best and the worst as a pair for DPO."""
     from sealrun.operations.pairs import make_pairs
 
-    arguments = {"data": data, "scorer": scorer, "max_rows": max_rows, "max_new_tokens": max_new_tokens}
+    arguments = {"data": one_file(files), "scorer": scorer, "max_rows": max_rows, "max_new_tokens": max_new_tokens}
     result = make_pairs(
         model,
         arguments | {"samples": samples, "temperature": temperature, "seed": seed, "keep_cut_off": keep_cut_off},

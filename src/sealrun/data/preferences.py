@@ -1,7 +1,7 @@
 """The shapes of rows that judge answers: a pair of a chosen and a rejected one, or one answer with a verdict."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice, takewhile
@@ -16,11 +16,12 @@ from sealrun.data.rows import Row
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import LEADING_COLUMNS, Chat
 from sealrun.data.sources import find_files
-from sealrun.data.spellings import PAIRS, ROLES, VERDICTS, as_boolean, first_key
+from sealrun.data.spellings import PAIRS, ROLES, TEXT_KEYS, VERDICTS, as_boolean, first_key
 from sealrun.errors import InputError
 from sealrun.storage import Json
 
 _WHOLE = ("messages", "conversations")
+_ANSWERS = ("completion", "output", *_WHOLE)
 _TURNS_AS_TEXT = re.compile(r'(?s)\s*(\[\s*)?\{(?=.*"(role|from)"\s*:)(?=.*"(content|value|tool_calls)"\s*:).*[\]}]\s*')
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 """Anthropic's transcripts, which many sets of pairs copy."""
@@ -35,7 +36,7 @@ class Preferences(Chat):
 
     def __init__(self, name: str, *, takes_single: bool) -> None:
         super().__init__(name, needs_target=True)
-        self.takes_single = takes_single
+        self.takes_single, self.keyed_by = takes_single, "judged answer" if takes_single else "pair"
 
     def parse(self, record: Json, context: Context) -> Parsed:
         if names := next((pair for pair in PAIRS if record.keys() >= set(pair)), None):
@@ -121,22 +122,38 @@ PAIRED = Preferences("pairs", takes_single=False)
 JUDGED = Preferences("verdicts", takes_single=True)
 
 
-def shape_in(source: Source, settings: DataSettings) -> Preferences | None:
-    """What a file's first rows are. Rows whose labels are all true, or are classes, are plain examples."""
+def shape_in(source: Source, settings: DataSettings, *, expected: bool = False) -> Preferences | None:
+    """What a file's first rows are. Labels that are all true, or may be classes, are verdicts only if `expected`."""
+    for columns, mapping in _first_rows(source, settings):
+        if any(columns.keys() >= set(pair) for pair in PAIRS):
+            return PAIRED
+        if (name := first_key(columns, VERDICTS)) not in columns or as_boolean(columns[name]) is None:
+            return None
+        is_verdict = name == "kto_tag" or name in mapping or str(columns[name]).strip().lower() == "false"
+        if expected or (is_verdict and not as_boolean(columns[name])):
+            return None if columns.keys().isdisjoint(_ANSWERS) else JUDGED
+    return None
+
+
+def may_have_verdicts(source: Source, settings: DataSettings) -> bool:
+    """Whether its labels are 0 and 1, and its answers are more than the names of two classes."""
+    labels, answers = set[bool | None](), set[int]()
+    for columns, _ in _first_rows(source, settings):
+        labels.add(as_boolean(columns.get("label")))
+        answers.add(hash(repr(columns.get(first_key(columns, _ANSWERS)))))
+        if None in labels:
+            break
+    return labels == {True, False} and len(answers) > 2
+
+
+def _first_rows(source: Source, settings: DataSettings) -> Iterator[tuple[Json, dict[str, str]]]:
+    """Under our column names, each with the mapping that gave those."""
     file = find_files(source)[0][0]
     # Whatever is wrong with the file or the settings, opening the rows will say it better.
     with suppress(InputError, RowError, LookupError), closing(read_records(file, settings.encoding)) as records:
         mapping = column_mapping(settings.columns, JUDGED.columns)
         for _, record in islice(records, _RECORDS_TO_RECOGNISE):
-            columns = renamed(record, mapping)[0] if isinstance(record, dict) else {}
-            if any(columns.keys() >= set(pair) for pair in PAIRS):
-                return PAIRED
-            if (name := first_key(columns, VERDICTS)) not in columns or as_boolean(columns[name]) is None:
-                return None
-            is_verdict = name == "kto_tag" or name in mapping or str(columns[name]).strip().lower() == "false"
-            if is_verdict and not as_boolean(columns[name]):
-                return JUDGED if columns.keys() & {*_WHOLE, "completion", "output"} else None
-    return None
+            yield renamed(record, mapping)[0] if isinstance(record, dict) else {}, mapping
 
 
 def _other_kind(record: Json, *, takes_single: bool) -> RowError:
@@ -161,13 +178,18 @@ def _as_turns(answer: Any) -> Any:
 
 
 def _is_whole(answer: Any) -> bool:
-    first = answer[0] if isinstance(answer, list) and answer and isinstance(answer[0], dict) else {}
-    return ROLES.get(str(first.get("role") or first.get("from")).strip().lower()) in ("system", "user")
+    return isinstance(answer, list) and bool(answer) and _role(answer[0]) in ("system", "user")
+
+
+def _role(turn: Any) -> str | None:
+    return ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower()) if isinstance(turn, dict) else None
 
 
 def _with_prompt(record: Json) -> Json:
-    """All earlier turns become the prompt, so that none is trained. Beside a prompt, `messages` is only a copy."""
+    """All earlier turns become the prompt, so that none is trained. Beside a prompt, `messages` may hold them."""
     rest = {name: value for name, value in record.items() if name not in _WHOLE}
+    if isinstance(asked := rest.get("prompt"), str) and (turns := _up_to(asked, record.get(first_key(record, _WHOLE)))):
+        return rest | {"prompt": turns}
     if "prompt" in rest or "instruction" in rest:
         return rest | ({"prompt": _as_turns(rest["prompt"])} if "prompt" in rest else {})
     if (name := first_key(record, _WHOLE)) in record:
@@ -177,6 +199,15 @@ def _with_prompt(record: Json) -> Json:
     if (name := first_key(rest, ("question", "input"))) in rest:  # Axolotl's
         rest["prompt"] = rest.pop(name)
     return rest
+
+
+def _up_to(asked: str, written: Any) -> list[Any]:
+    """The turns through the user's last, if that is `asked` and others precede it."""
+    turns = _as_turns(written)
+    for place in reversed(range(1, len(turns) if isinstance(turns, list) else 0)):
+        if _role(turns[place]) == "user":
+            return turns[: place + 1] if turns[place].get(first_key(turns[place], TEXT_KEYS)) == asked else []
+    return []
 
 
 def _without_prompt(record: Json) -> Json:

@@ -9,7 +9,7 @@ from sealrun.data.dataset import Dataset
 from sealrun.data.rows import Row
 from sealrun.errors import SealrunError
 from sealrun.evaluation.candidate import Candidate
-from sealrun.tokens.sequences import by_answer
+from sealrun.tokens.sequences import Answer, Sequence, by_answer
 
 Rule = Literal["reward", "likelihood"]
 _ROWS_AT_ONCE = 128
@@ -22,14 +22,20 @@ class Likelihood(NamedTuple):
     tokens: int
 
 
+def told_apart(sequences: list[Sequence]) -> list[Answer]:
+    """A row's answers. A pair that a cut or the template has left with no difference says nothing, and has none."""
+    answers = by_answer(sequences)
+    return [] if answers[:1] == answers[1:] else answers
+
+
 def likelihoods(
     candidate: Candidate, rows: Dataset[Row], dropped: set[int], progress: Callable[[int], None]
 ) -> list[list[Likelihood]]:
-    """Of each row's answers. A dropped row has none."""
+    """Of each row's answers. A dropped row has none, and nor has a pair whose answers have the same tokens."""
     found: list[list[Likelihood]] = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         numbers = range(len(rows))[start : start + _ROWS_AT_ONCE]
-        chunk = [[] if n in dropped else by_answer(candidate.renderer.sequences(rows[n])) for n in numbers]
+        chunk = [[] if n in dropped else told_apart(candidate.renderer.sequences(rows[n])) for n in numbers]
         for number, answers, sums in zip(numbers, chunk, answer_logprobs(candidate.network, chunk), strict=True):
             if not all(map(math.isfinite, sums)):
                 raise SealrunError(f"{rows[number].place}: the loss is not finite, so the model's weights are damaged.")

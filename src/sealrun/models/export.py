@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from peft import PeftModel
 from transformers import GenerationConfig
@@ -52,6 +52,7 @@ def save_model(
         base=plan.model.weights.identity if plan.model.weights else None,
         quantization=plan.model.quantization if as_adapter else None,
         method=plan.recipe.method,
+        reference=_reference(plan),
         window=trained_window(plan),
         prompts=_prompts(plan, tokenizer, tools),
         fingerprint=fingerprint(model, tokenizer, stop_ids),
@@ -67,6 +68,13 @@ def save_model(
         save_whole(merged, generation, plan.model, folder)
     _write_origin(origin, folder)
     _write_card(plan.model, plan, origin, folder, adapter=as_adapter)
+
+
+def _reference(plan: Plan) -> Literal["base", "other", "none"] | None:
+    spec = spec_of(plan.recipe)
+    if not (spec.conversations and spec.conversations.has_verdicts):
+        return None
+    return "none" if not spec.has_reference else "other" if plan.model.adapter else "base"
 
 
 def generation_config(model: Any, tokenizer: Any, stop_ids: list[int]) -> Any:
@@ -114,7 +122,7 @@ def _path_to_base(pin: ModelPin, adapter: Path) -> str | None:
 
 
 def _write_origin(origin: Origin, folder: Path) -> None:
-    unused = {"folder", *(key for key in ("quantization", "window") if not getattr(origin, key))}
+    unused = {"folder", *(key for key in ("quantization", "reference", "window") if not getattr(origin, key))}
     write_json(folder / ORIGIN_FILE, origin.model_dump(exclude=unused) | {"format": FORMAT})
 
 

@@ -24,7 +24,7 @@ from sealrun.evaluation.summary import compare, summarize
 from sealrun.operations.agents import Playing, tool_figures, unanswered_calls
 from sealrun.operations.generation import step_notes
 from sealrun.operations.given import are_rows, given, plain, plain_overrides, with_reading_keys
-from sealrun.operations.ranking import evaluate_ranking
+from sealrun.operations.ranking import evaluate_ranking, learnt_from_verdicts
 from sealrun.operations.saved_models import (
     ARGUMENTS,
     Evaluation,
@@ -138,7 +138,8 @@ def _evaluate(
             raise InputError(f"{request.data} is plain text, which has no prompts to score. Leave out the scorer.")
         if not is_text:
             settings = with_trained_columns(prompting(pins, overrides, request.data).data, request.data, pins)
-        if not (is_text or scorer or window) and (reference or shape_in(request.data, settings)):
+        expected = learnt_from_verdicts(pins[0])
+        if not (is_text or scorer or window) and (reference or shape_in(request.data, settings, expected=expected)):
             return evaluate_ranking(names, pins, reference, request, settings, overrides, progress)
     if reference:
         raise InputError("--reference serves to rank preference rows, with no --scorer or --max-length. Leave it out.")

@@ -11,6 +11,7 @@ from sealrun.data.order import subset
 from sealrun.data.originals import own_columns
 from sealrun.data.preferences import JUDGED
 from sealrun.data.rows import Row
+from sealrun.data.scan import note
 from sealrun.data.settings import DataSettings
 from sealrun.errors import InputError
 from sealrun.evaluation.results import Measured, as_asked
@@ -99,6 +100,11 @@ def evaluate_ranking(
     for key in list(waiting):  # one model's weights are in memory at a time
         found[key] = likelihoods(waiting.pop(key), rows, dropped, report)
         gc.collect()
+    if equal := [n for n in range(len(rows)) if n not in dropped and not all(each[n] for each in found.values())]:
+        heading = "Pairs whose answers have the same tokens under the template, left out"
+        notes.append(note(heading, len(equal), rows[equal[0]].place, ""))
+        dropped.update(equal)
+        found = {key: [[] if n in dropped else own for n, own in enumerate(each)] for key, each in found.items()}
     first, *other = [_Ranked(model, rows, found) for model in models]
     lines = [
         _as_written(row, settings.system) | {"dropped": number in dropped} | line | {"columns": columns}
@@ -156,10 +162,14 @@ class _Ranked:
         }
 
 
-def _own_reference(name: str, pin: ModelPin) -> ModelPin | None:
-    """The model that its training was measured against. Away from its run, only an adapter still names that."""
+def learnt_from_verdicts(pin: ModelPin) -> bool:
     method = pin.origin.method if pin.origin else ""
-    if method not in METHODS or not ((shape := spec_named(method).conversations) and shape.has_verdicts):
+    return method in METHODS and bool((shape := spec_named(method).conversations) and shape.has_verdicts)
+
+
+def _own_reference(name: str, pin: ModelPin) -> ModelPin | None:
+    """The model that its training was measured against. Away from its run, only an adapter's base can be that."""
+    if not (pin.origin and learnt_from_verdicts(pin)) or pin.origin.reference == "none":
         return None
     run = step[0] if (step := split_step(name)) else pin.folder.parent if pin.folder.name == MODEL else None
     if run and is_run(run) and "recipe" in known_plan(run):
@@ -168,7 +178,7 @@ def _own_reference(name: str, pin: ModelPin) -> ModelPin | None:
             if not (own.commit or Path(own.name).is_dir()):
                 raise InputError(f"The model that it began with is no longer at {own.name}.")
         return plan.model if spec_of(plan.recipe).has_reference else None
-    if not pin.adapter:
+    if not pin.adapter or pin.origin.reference == "other":
         raise InputError("Away from its run, it does not say where the model that it began with is.")
     return pin.model_copy(update={"adapter": None, "adapter_settings": None, "origin": None})
 

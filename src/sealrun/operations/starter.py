@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from sealrun.data.preferences import shape_in
+from sealrun.data.preferences import may_have_verdicts, shape_in
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import TRAINING
 from sealrun.data.suggest import Suggestion, suggest_settings
-from sealrun.errors import counted
+from sealrun.errors import InputError, counted
 from sealrun.operations import recipe_file
 from sealrun.operations.saved_models import named_model, pin_saved, prompting
 from sealrun.plans.documents import override
@@ -42,7 +42,13 @@ def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None,
     of_data, others = split_overrides(overrides or {})
     given = prompting([], {"data.duplicates": "error"} | of_data).data
     source = str(absolute(data.expanduser()))
-    method = str(others.get("method") or method_for(source, given) or "sft")
+    stated = others.get("method") or method_for(source, given)
+    if not stated and may_have_verdicts(source, given):
+        raise InputError(
+            f"{data}: label is 0 or 1, which may be a verdict on the answer, or a class.\n"
+            "If 0 marks a bad answer, add --set method=kto. To learn from every answer, add --set method=sft."
+        )
+    method = str(stated or "sft")
     shape = spec_named(method).conversations if method in METHODS else None
     judged = shape if shape and shape.has_verdicts else None
     found = suggest_settings(source, given, judged or TRAINING)

@@ -54,6 +54,9 @@ class Origin(Ancestor):
     quantization: Literal["nf4"] | None = None
     """Of an adapter: how those weights were quantised, as they must be again."""
     method: str
+    reference: Literal["base", "other", "none"] | None = None
+    """Of a model tuned on preferences: what its loss compared it with. An adapter on an adapter has "other", since
+    the two are saved as one."""
     window: int | None = None
     """Of a model that began with fresh weights: the most tokens of plain text that it was trained on at a time."""
     prompts: Prompts

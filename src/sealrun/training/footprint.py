@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
@@ -40,6 +41,7 @@ _MIXING = 6
 """A recurrence that is written in PyTorch keeps about so many times what its matrices do."""
 _SLACK = 1.2
 """For the allocator's gaps."""
+_PAIRS_READ = 128
 _WORTH_SAYING = 0.98
 """A remedy must bring the total below this share."""
 
@@ -48,7 +50,7 @@ class Demand(NamedTuple):
     tokens: int
     """About how many an update computes."""
     longest: int
-    """The tokens of the longest row."""
+    """The tokens of the longest row. A pair has both of its answers, which go through one pass."""
 
     @classmethod
     def of_rows(cls, plan: Plan, stages: list[TokenizedRows], limit: int | None, reserve: int) -> "Demand":
@@ -56,11 +58,19 @@ class Demand(NamedTuple):
         rows, count, room = stages[0], plan.rows_per_update, (limit or math.inf) - reserve
         sample = [ids for place in range(count) for ids, _ in rows[place * len(rows) // count]]
         longest = max(int(each.lengths[each.lengths <= room].max(initial=0)) for each in stages)
+        if (shape := spec_of(plan.recipe).conversations) and shape.has_verdicts:
+            longest = max(longest, *(_largest_pair(each, room) for each in stages))
         return cls(len(Tree(sample)) + plan.global_batch_size * reserve, longest + reserve)
 
     @classmethod
     def of_windows(cls, plan: Plan, length: int) -> "Demand":
         return cls(plan.rows_per_update * length, length)
+
+
+def _largest_pair(rows: TokenizedRows, room: float) -> int:
+    """Among those with the longest answers, since only a row's longer side is known without reading it."""
+    numbers = np.argsort(np.where(rows.lengths <= room, -rows.lengths, 0), kind="stable")[:_PAIRS_READ].tolist()
+    return max((len(Tree([ids for ids, _ in rows[n]])) for n in numbers if rows.lengths[n] <= room), default=0)
 
 
 class Footprint(NamedTuple):

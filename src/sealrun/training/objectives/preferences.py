@@ -18,11 +18,12 @@ from sealrun.compute.answers import answer_logprobs, as_group, length, summed
 from sealrun.compute.passes import Group
 from sealrun.data.order import shuffled
 from sealrun.errors import InputError
+from sealrun.evaluation.ranking import told_apart
 from sealrun.models.transfer import send
 from sealrun.plans.methods.table import spec_of
 from sealrun.plans.recipe import TrainingSettings
 from sealrun.storage import Json
-from sealrun.tokens.sequences import Answer, Sequence, by_answer
+from sealrun.tokens.sequences import Answer, Sequence
 from sealrun.training.executor import Outcome, Sums, Work, each, measure
 from sealrun.training.language import LanguageModel
 from sealrun.training.objective import Objective, Setting
@@ -31,6 +32,7 @@ from sealrun.training.references import KeptReference, Reference
 
 T = TypeVar("T")
 _AT_ONCE = 256
+_EQUAL = "a cut or the template leaves both answers with the same tokens"
 Terms = dict[str, Tensor | float]
 
 
@@ -65,10 +67,16 @@ class Preferring(Objective):
         super().__init__(setting)
         self.training = self.plan.recipe.training
         self.rows = rows = Conversations(setting)
-        self.model = LanguageModel(setting, rows.source, rows.demand, generates=bool(rows.scorer))
-        self.module = self.network = self.model.network
         self.orders = rows.orders
         self.parts = [*rows.stages, *([] if self.inputs.evaluation is None else [rows.held_out])]
+        for part, tokens in enumerate(self.parts if setting.earlier is None else ()):
+            if not any(self.answers(part, row) for row in range(len(tokens))):
+                raise InputError(
+                    f"{self.inputs.all[part][0].place}: {_EQUAL}, and no other row of that set is left.\n"
+                    "Raise training.max_length, or see with `sealrun inspect` what the template shows."
+                )
+        self.model = LanguageModel(setting, rows.source, rows.demand, generates=bool(rows.scorer))
+        self.module = self.network = self.model.network
         self.reference: Reference | None = None
         if spec_of(self.plan.recipe).has_reference:
             own = (setting, self.network, self.scored)
@@ -76,8 +84,8 @@ class Preferring(Objective):
         self._held_out_reference: dict[tuple[int, ...], list[list[float]]] = {}
 
     def answers(self, part: int, row: int) -> list[Answer]:
-        """None for a row that was dropped."""
-        return by_answer(self.parts[part][row])
+        """None for a row that was dropped, or that says nothing."""
+        return told_apart(self.parts[part][row])
 
     def scored(self, part: int, row: int) -> list[Answer]:
         """All that the reference is asked about a row: first its answers."""
@@ -86,6 +94,8 @@ class Preferring(Objective):
     def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
         logs = self.reference.logs(step) if self.reference else {}
         work = self.work(stage, rows, self._reference(stage, rows))
+        if len(work.items) < len(rows):
+            self._count_equal(stage, rows)
         # The model's own dropout would add noise that the reference lacks. An adapter's was asked for.
         for name, module in self.network.eval().named_modules():
             if name.endswith(".lora_dropout"):
@@ -110,11 +120,20 @@ class Preferring(Objective):
         self.model.export(folder, weights_sha256)
 
     def summary(self) -> Json:
+        if self.reference:
+            self.reference.tidy()
         return self.rows.summary(self.network)
 
     @abstractmethod
     def work(self, part: int, rows: list[int], reference: list[list[float]]) -> Work:
         """`reference` has, for each row, a number for each of `scored`."""
+
+    def _count_equal(self, stage: int, rows: list[int]) -> None:
+        for row in (row for row in rows if self.parts[stage][row] and not self.answers(stage, row)):
+            if "equal_pairs" not in self.totals:
+                place = self.inputs.stages[stage][row].place
+                self.setting.notify("equal_pair", f"{place}: {_EQUAL}. Such pairs are left out.")
+            self.totals["equal_pairs"] = self.totals.get("equal_pairs", 0) + 1
 
     def _reference(self, part: int, rows: Items[int]) -> list[list[float]]:
         return self.reference.logprobs(part, rows) if self.reference else [[0.0, 0.0] for _ in rows]
@@ -167,20 +186,9 @@ PAIR_LOSSES = {"sigmoid": _sigmoid, "robust": _sigmoid, "ipo": _ipo, "orpo": _or
 
 
 class Dpo(Preferring):
-    def prepare(self, step: int, stage: int, rows: list[int]) -> Work:
-        work = super().prepare(step, stage, rows)
-        if len(work.items) < len(rows):
-            for row in (row for row in rows if self.parts[stage][row] and not self.answers(stage, row)):
-                if "equal_pairs" not in self.totals:
-                    cause = "a cut or the template leaves both answers with the same tokens. Such pairs are left out."
-                    self.setting.notify("equal_pair", f"{self.inputs.stages[stage][row].place}: {cause}")
-                self.totals["equal_pairs"] = self.totals.get("equal_pairs", 0) + 1
-        return work
-
     def answers(self, part: int, row: int) -> list[Answer]:
-        """A pair that a cut has left with no difference says nothing."""
         answers = super().answers(part, row)
-        return answers if len(answers) == 2 and answers[0] != answers[1] else []
+        return answers if len(answers) == 2 else []
 
     def work(self, part: int, rows: list[int], reference: list[list[float]]) -> Work:
         found = zip(map(partial(self.answers, part), rows), reference, strict=True)
