@@ -19,6 +19,10 @@ from sealrun.errors import InputError
 from sealrun.evaluation import sampling
 
 
+def as_questions(rows):
+    return [{"question": row["prompt"], "answer": row["completion"], "label": row["label"]} for row in rows]
+
+
 def numbered(count):
     return [row | {"label": int(row["label"])} for row in labelled(count)]
 
@@ -93,6 +97,16 @@ def test_an_exported_adapter_that_began_with_an_adapter_is_not_ranked_against_th
     sealrun.export(tmp_path / "run", tmp_path / "adapter")
     found = sealrun.evaluate(tmp_path / "adapter", tmp_path / "train.jsonl")
     assert found["ranked_by"] == "likelihood" and "--reference" in found["notes"][0]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_run_whose_reference_has_gone_is_ranked_by_likelihood_and_says_so(tmp_path, is_replaced):
+    sealrun.train(preference_recipe(tmp_path, model=str(base := save_tiny_model(tmp_path / "base")), lora=None))
+    shutil.rmtree(base)
+    if is_replaced:
+        save_tiny_model(base, seed=1)
+    found = sealrun.evaluate(tmp_path / "run", tmp_path / "train.jsonl")
+    assert found["ranked_by"] == "likelihood" and f"no longer at {base}" in found["notes"][0]
 
 
 def test_a_model_that_learnt_from_verdicts_is_judged_by_labels_of_0_and_1_or_of_one_kind(tmp_path):
@@ -176,6 +190,9 @@ def test_inspect_shows_both_answers(tmp_path):
         ([{"prompt": f"is {n} odd?", "label": bool(n % 2)} for n in range(20)], [], "refused"),
         ([{"prompt": f"{n}?", "completion": "so", "label": n % 2} for n in range(20)], [], None),
         (numbered(20), [], "refused"),
+        (as_questions(labelled(20)), [], "kto"),
+        (as_questions(numbered(20)), [], "refused"),
+        (as_questions(numbered(20)), ["--set", "method=kto"], "kto"),
         (numbered(20), ["--set", "method=kto"], "kto"),
         (numbered(20), ["--set", "method=sft"], "sft"),
     ],

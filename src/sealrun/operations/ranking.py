@@ -2,8 +2,8 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sealrun.data.dataset import Dataset, open_dataset, require_mapped
@@ -173,11 +173,15 @@ def _own_reference(name: str, pin: ModelPin) -> ModelPin | None:
         return None
     run = step[0] if (step := split_step(name)) else pin.folder.parent if pin.folder.name == MODEL else None
     if run and is_run(run) and "recipe" in known_plan(run):
-        plan = plan_of(run)
+        if not spec_of((plan := plan_of(run)).recipe).has_reference:
+            return None
         for own in plan.model.pins:
-            if not (own.commit or Path(own.name).is_dir()):
-                raise InputError(f"The model that it began with is no longer at {own.name}.")
-        return plan.model if spec_of(plan.recipe).has_reference else None
+            try:
+                with nullcontext() if own.commit else own.opened():
+                    pass
+            except InputError:
+                raise InputError(f"The model that it began with is no longer at {own.name}.") from None
+        return plan.model
     if not pin.adapter or pin.origin.reference == "other":
         raise InputError("Away from its run, it does not say where the model that it began with is.")
     return pin.model_copy(update={"adapter": None, "adapter_settings": None, "origin": None})

@@ -1,11 +1,12 @@
 """Writes a first recipe for a model and a data file."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from sealrun.data.preferences import may_have_verdicts, shape_in
 from sealrun.data.settings import DataSettings, Source
 from sealrun.data.shapes import TRAINING
-from sealrun.data.suggest import Suggestion, suggest_settings
+from sealrun.data.suggest import Suggestion, suggest_settings, training_columns
 from sealrun.errors import InputError, counted
 from sealrun.operations import recipe_file
 from sealrun.operations.saved_models import named_model, pin_saved, prompting
@@ -42,8 +43,9 @@ def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None,
     of_data, others = split_overrides(overrides or {})
     given = prompting([], {"data.duplicates": "error"} | of_data).data
     source = str(absolute(data.expanduser()))
-    stated = others.get("method") or method_for(source, given)
-    if not stated and may_have_verdicts(source, given):
+    labelled = _with_answer_named(source, given)
+    stated = others.get("method") or method_for(source, labelled)
+    if not stated and may_have_verdicts(source, labelled):
         raise InputError(
             f"{data}: label is 0 or 1, which may be a verdict on the answer, or a class.\n"
             "If 0 marks a bad answer, add --set method=kto. To learn from every answer, add --set method=sft."
@@ -51,7 +53,7 @@ def init(model: str, data: Path, recipe: Path, *, overrides: Json | None = None,
     method = str(stated or "sft")
     shape = spec_named(method).conversations if method in METHODS else None
     judged = shape if shape and shape.has_verdicts else None
-    found = suggest_settings(source, given, judged or TRAINING)
+    found = suggest_settings(source, labelled if judged else given, judged or TRAINING)
     section = given.model_dump(exclude_defaults=True) | found.data
     if given.duplicates != "error":
         section["duplicates"] = given.duplicates
@@ -78,6 +80,14 @@ def method_for(source: Source, settings: DataSettings) -> str | None:
     """The one whose rows these are, if they judge answers."""
     shape = shape_in(source, settings)
     return next((name for name in METHODS if shape and spec_named(name).conversations is shape), None)
+
+
+def _with_answer_named(source: Source, settings: DataSettings) -> DataSettings:
+    """Rows with a verdict may call their prompt and their answer whatever rows for SFT do."""
+    with suppress(InputError):
+        if not shape_in(source, settings, expected=True):
+            return settings.model_copy(update={"columns": training_columns(source, settings)})
+    return settings
 
 
 def split_overrides(overrides: Json) -> tuple[Json, Json]:
