@@ -1,6 +1,8 @@
 """The one way to name, hash and load a user's function, written file.py:function."""
 
 import ast
+import asyncio
+import functools
 import inspect
 import os
 import re
@@ -10,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -70,6 +72,35 @@ def running(overdue: Callable[[float], SealrunError | None]) -> Iterator[None]:
         calls.began = None
 
 
+def function_seconds() -> float:
+    """How long a function may take whose failure stops the run."""
+    text = os.environ.get(_LIMIT) or "1800"
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (limit := float(text)):
+        raise InputError(f'{_LIMIT} is "{text}". Set it to a number of seconds above 0, or unset it.')
+    return limit
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    return _event_loop(os.getpid())
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since a client is bound to the loop that first used it and a fork inherits no threads.
+
+    It has a thread of its own, since in a notebook the caller's thread is running a loop already.
+    """
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop, and the caller is yet to get them
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="sealrun-scorers", daemon=True).start()
+    return loop
+
+
 @dataclass(frozen=True)
 class UserFunction:
     file: Path
@@ -125,9 +156,7 @@ class UserFunction:
     @contextmanager
     def in_time(self, place: str = "") -> Iterator[None]:
         """Around a call, and outside any `except` for what the function raises. `place` is what it works on."""
-        text = os.environ.get(_LIMIT) or "1800"
-        if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (limit := float(text)):
-            raise InputError(f'{_LIMIT} is "{text}". Set it to a number of seconds above 0, or unset it.')
+        limit = function_seconds()
 
         def overdue(seconds: float) -> SealrunError | None:
             if seconds < limit:

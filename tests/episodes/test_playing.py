@@ -1,7 +1,9 @@
 """Episodes whose turns are scripted, and whose tools are real."""
 
+import asyncio
 import json
-import threading
+import signal
+import sqlite3
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from sealrun.tokens.rendering import Renderer
 from sealrun.tokens.replies import ReplyReader
 
 TOOLS = """
-import asyncio, sqlite3, sys, threading, time
+import asyncio, os, re, signal, sqlite3, sys, threading, time
 
 met, stopped, seen = threading.Barrier(3), threading.Event(), []
 
@@ -38,6 +40,30 @@ async def double(n: int): return 2 * n
 def meet(): return met.wait(60) >= 0
 def remember(): seen.append(1)
 def recall(): return len(seen)
+
+def has_stopped(): return stopped.wait(60)
+def power(): return 9 ** 9 ** len("123456789")
+def match(): return re.match("(a+)+$", "a" * 99 + "b")
+async def block(): threading.Event().wait()
+def quit(): os._exit(4)
+def crash(): os.kill(os.getpid(), signal.SIGKILL)
+
+def lanes():
+    others = [n for n in threading.enumerate() if n.name == "sealrun-episode" and n is not threading.current_thread()]
+    return 1 + sum(thread.join(5) or thread.is_alive() for thread in others)
+
+class Counter:
+    def reset(self, fickle=False):
+        self.db, self.steps = sqlite3.connect(":memory:"), []
+        return os.urandom(8).hex() if fickle else None
+
+    def add(self, n: int):
+        self.steps.append(n)
+        return sum(self.steps)
+
+    def crash(self): crash()
+    def get_reward(self): return sum(self.steps)
+    async def _later(self, more): return len(self.steps) + more
 
 def spin():
     try:
@@ -61,6 +87,7 @@ class Shelf:
     async def get_reward(self): return float("nan") if self.fault == "nan" else 1
 """
 NAMES = ["echo", "divide", "leave", "sleep", "doze", "double", "meet", "remember", "recall", "spin"]
+NAMES += ["has_stopped", "power", "match", "block", "quit", "crash", "lanes"]
 
 
 class Stage:
@@ -70,13 +97,17 @@ class Stage:
         self.toolkit = Toolkit(names, environment and f"{folder}/tools.py:{environment}")
         self.renderer = Renderer(tiny_tokenizer(), uses_tools=True)
 
-    def play(self, *scripts, room=900, rounds=8, at_once=64, world=None, columns=None, longest=None, **limits):
+    def play(
+        self, *scripts, room=900, rounds=8, at_once=64, world=None, columns=None, longest=None, look=None, **limits
+    ):
         def sample(contexts, seeds, rooms):
             going = [(each, script) for each, script in zip(episodes, scripts, strict=True) if not each.ended]
             written = [self.renderer.tokenizer.encode(script[len(each.turns)]) for each, script in going]
             return [Completion([*ids, 2][:most], len(ids) < most) for ids, most in zip(written, rooms, strict=True)]
 
         def judge(played):
+            if look:
+                look(played[0].reply.environment)
             return [[score] for score in load_scorer("number")([row] * len(played), [n.reply for n in played], None)]
 
         tools = self.toolkit.schemas
@@ -140,7 +171,49 @@ def test_a_tool_that_hangs_times_out_and_its_episode_goes_on(stage):
     scripts = [[call(name) + call("double", n=3), "6"] for name in ("sleep", "doze", "spin")]
     for episode in stage.play(*scripts, tool_timeout_seconds=1):
         assert results(episode) == [("timed_out", '{"error": "The tool gave no answer in 1 seconds."}'), (None, "6")]
-    assert stage.toolkit.functions["spin"].__globals__["stopped"].wait(60)
+    assert results(stage.play([call("has_stopped"), "6"])[0]) == [(None, "True")]
+
+
+@pytest.mark.parametrize(("name", "company"), [("power", 2), ("match", 0), ("block", 0)])
+def test_a_call_that_jams_python_times_out_and_costs_no_other_call_its_result(stage, name, company):
+    scripts = [[call(name) + call("double", n=3), "6"], *[[call("double", n=4), "6"]] * company]
+    jammed, *others = stage.play(*scripts, tool_timeout_seconds=0.5)
+    assert results(jammed) == [("timed_out", '{"error": "The tool gave no answer in 0.5 seconds."}'), (None, "6")]
+    assert list(map(results, others)) == [[(None, "8")]] * company
+
+
+def test_a_call_that_ends_its_process_fails_alone(stage):
+    episodes = stage.play(*([call(name), call("double", n=3), "6"] for name in ("quit", "recall", "crash")))
+    assert [results(episode) for episode in episodes] == [
+        [("raised", '{"error": "The tool ended its process (exit status 4)."}'), (None, "6")],
+        [(None, "0"), (None, "6")],
+        [("raised", f'{{"error": "The tool ended its process ({signal.strsignal(9)})."}}'), (None, "6")],
+    ]
+
+
+def test_environments_are_rebuilt_after_a_crash_and_one_that_comes_out_otherwise_is_not_scored(tmp_path):
+    stage, add = Stage(tmp_path, "Counter"), call("add", n=2)
+    scripts = [add, call("crash"), add, "6"], [add, add, add, "6"], [add, "6"]
+    episodes = stage.play(*scripts)
+    assert [(each.reply.reward, each.scores[0].value) for each in episodes] == [(4, 1), (6, 1), (2, 1)]
+    assert results(episodes[1]) == [(None, "2"), (None, "4"), (None, "6")]
+    assert [each.scores[0].value for each in stage.play(*scripts, columns={"fickle": True})] == [None] * 3
+    assert [each.scores[0].value for each in stage.play(scripts[1], columns={"fickle": True})] == [1]
+
+
+def test_a_reward_reaches_an_environments_data_its_methods_and_what_cannot_be_copied(tmp_path):
+    def look(table):
+        assert type(table.steps) is list and table.steps == vars(table)["steps"] == [2]
+        assert table.add(n=3) == 5 and asyncio.run(table._later(1)) == 3 and not hasattr(table, "nothing")
+        assert list(table.db.execute("select 7")) == [(7,)]
+        with pytest.raises(sqlite3.OperationalError):
+            table.db.execute("nonsense")
+        table.mark = 1
+        seen.append(table.mark)
+
+    seen = []
+    Stage(tmp_path, "Counter").play([call("add", n=2), "6"], look=look)
+    assert seen == [1]
 
 
 def test_the_tools_of_several_episodes_run_at_once_up_to_the_limit(stage):
@@ -150,11 +223,8 @@ def test_the_tools_of_several_episodes_run_at_once_up_to_the_limit(stage):
 
 
 def test_the_tools_of_one_file_share_its_globals_and_no_thread_is_left(stage):
-    before = set(threading.enumerate())
-    assert results(stage.play([call("remember") + call("recall"), "6"])[0])[1] == (None, "1")
-    for thread in set(threading.enumerate()) - before:
-        thread.join(60)
-        assert not thread.is_alive()
+    stage.play(*[[call("remember"), "6"]] * 3)
+    assert results(stage.play([call("recall") + call("lanes"), "6"])[0]) == [(None, "3"), (None, "1")]
 
 
 def test_an_episode_ends_at_its_limits_and_a_number_in_a_call_is_no_answer(stage):

@@ -58,11 +58,13 @@ class Episode:
     """Its last turn."""
     ended: Literal["answer", "turn_limit", "token_limit"] | None = None
     scores: list[Score] = field(default_factory=list)
+    strayed: bool = False
+    """Its environment had to be rebuilt, and came out otherwise. So it has no score."""
 
     def record(self, *, scores: bool) -> Json:
         """With `scores` where they rest on an environment, since a replay has none."""
         record: Json = {"seed": self.seed, "observation": self.observation, "ended": self.ended}
-        record |= {"turns": list(map(asdict, self.turns))}
+        record |= {"turns": list(map(asdict, self.turns))} | ({"strayed": True} if self.strayed else {})
         return record | {"scores": list(map(asdict, self.scores))} if scores else record
 
 

@@ -8,33 +8,37 @@ from typing import Any, Self
 
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
+from sealrun.episodes.process import ToolProcess
+from sealrun.episodes.serving import takes_seed
 from sealrun.errors import InputError
 from sealrun.plans.plan import Plan
 from sealrun.storage import Json
 from sealrun.usercode import UserFunction
+from sealrun.usersources import Sources
 
 _UNDESCRIBED = "Zq7Undescribed"
 
 
 class Toolkit:
     def __init__(self, tools: Sequence[str], environment: str | None, pinned: Mapping[str, str] | None = None) -> None:
-        """Runs each file once, so the tools of one file share its globals. `pinned` has the hashes that they need."""
+        """Runs each file for its schemas. The calls go to `process`. `pinned` has the hashes that the files need."""
         modules: dict[Any, ModuleType] = {}
+        code: dict[str, Sources] = {}
 
         def load(name: str) -> Callable[..., Any]:
             source = UserFunction.named(name)
-            if pinned is not None and source.hash() != pinned.get(name):
+            code[name] = source.sources()
+            if pinned is not None and code[name].sha256 != pinned.get(name):
                 raise InputError(
                     f"{name} changed after planning. Put the code back, or plan again with a new output_dir."
                 )
             return source.load(modules=modules).function
 
-        self.functions: dict[str, Callable[..., Any]] = {}
+        self.functions = {UserFunction.named(name).name for name in tools}
         self.schemas: list[Json] = []
         for name in tools:
             if inspect.isclass(function := load(name)):
                 raise InputError(f"tools: {name} is a class. Name it under the key environment.")
-            self.functions[UserFunction.named(name).name] = function
             self.schemas.append(_schema(UserFunction.named(name).name, function, name))
         self.source = UserFunction.named(environment) if environment else None
         self.environment: Any = load(environment) if environment else None
@@ -44,6 +48,7 @@ class Toolkit:
         if len(set(names)) < len(names):
             twice = max(names, key=names.count)
             raise InputError(f'Two tools have the name "{twice}", and a model calls a tool by its name. Rename one.')
+        self.process = ToolProcess(code, environment)
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -64,12 +69,6 @@ class Toolkit:
             if name not in ("reset", "get_reward") and not name.startswith("_"):
                 is_static = isinstance(inspect.getattr_static(self.environment, name), staticmethod)
                 yield name, method if is_static else method.__get__(self.environment)
-
-
-def takes_seed(tool: Callable[..., Any]) -> bool:
-    """A keyword-only `seed` is the episode's, and hidden from the model."""
-    seed = inspect.signature(tool).parameters.get("seed")
-    return seed is not None and seed.kind is seed.KEYWORD_ONLY
 
 
 def _schema(name: str, tool: Callable[..., Any], where: str) -> Json:

@@ -1,25 +1,23 @@
 """What answers a model's calls: the user's code, or in a replay the log of what that code once gave."""
 
-import copy
-import json
 import math
-import numbers
-import reprlib
+import threading
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sealrun.episodes.lanes import Lane, side_by_side
+from sealrun.episodes.process import Request
 from sealrun.episodes.records import Call, Episode
-from sealrun.episodes.toolkit import Toolkit, takes_seed
+from sealrun.episodes.references import Reference
+from sealrun.episodes.serving import Answer, Key
+from sealrun.episodes.toolkit import Toolkit
 from sealrun.errors import SealrunError
 from sealrun.plans.recipe import TrainingSettings
 from sealrun.scoring.scores import Score
 from sealrun.storage import Json
-from sealrun.usercode import LoadedFunction, running
+from sealrun.usercode import function_seconds, running
 
 Judge = Callable[[list[Episode]], list[list[Score]]]
 """Gives each episode's scores."""
@@ -45,88 +43,76 @@ class World(ABC):
 
 class Live(World):
     def __init__(self, toolkit: Toolkit, limits: TrainingSettings, at_once: int) -> None:
-        self._toolkit, self._limits, self._at_once = toolkit, limits, at_once
-        self._lanes: dict[tuple[int, ...], Lane] = defaultdict(Lane)
-        self._environments: dict[tuple[int, ...], Any] = {}
+        self._toolkit, self._process, self._limits, self._at_once = toolkit, toolkit.process, limits, at_once
+        self._reaching = threading.Lock()  # a reward may have threads
 
     def begin(self, episodes: list[Episode]) -> None:
-        def reset(episode: Episode) -> Any:
-            self._environments[episode.key] = environment = self._toolkit.environment()
+        def given(episode: Episode) -> tuple[Json]:
             row = episode.row
-            given = {
-                "seed": episode.seed,
-                **row.columns,
-                "prompt": row.prompt[-1]["content"] if row.as_text else row.prompt,
-            }
-            return environment.reset(**copy.deepcopy(LoadedFunction(environment.reset, "").accepted(given)))
+            prompt = row.prompt[-1]["content"] if row.as_text else row.prompt
+            return ({"seed": episode.seed, **row.columns, "prompt": prompt},)
 
         if self._toolkit.environment:
-            for episode, observation in zip(episodes, self._each(episodes, "reset", reset), strict=True):
-                if not isinstance(observation, str | None):
-                    problem = f"returned {reprlib.repr(observation)}, which is neither a string nor None"
-                    raise self._failure(episode, "reset", problem)
+            for episode, observation in zip(episodes, self._each(episodes, "reset", given), strict=True):
                 episode.observation = observation
 
     def answer(self, episodes: list[Episode]) -> None:
-        open_calls = [[call for call in episode.turns[-1].calls if call.result is None] for episode in episodes]
-        work = [
-            (self._lanes[episode.key], [partial(self._call, episode, call) for call in calls])
-            for episode, calls in zip(episodes, open_calls, strict=True)
-        ]
-        seconds, longest = self._limits.tool_timeout_seconds, self._limits.max_tool_result_characters
-        with running(lambda _: None):
-            outcomes = side_by_side(work, seconds, self._at_once)
-        for calls, futures in zip(open_calls, outcomes, strict=True):
-            for call, future in zip(calls, futures, strict=True):
-                if future is None:
-                    call.fail("timed_out", f"The tool gave no answer in {seconds:g} seconds.")
-                elif (error := future.exception()) is not None:
-                    call.fail("raised", f"{type(error).__name__}: {error}")
-                elif len(text := future.result()) > longest:
-                    call.fail("too_long", f"The result has {len(text):,} characters, and the limit is {longest:,}.")
+        def request(episode: Episode, call: Call) -> Request:
+            arguments = call.name, call.arguments, episode.seed, self._limits.max_tool_result_characters
+            return Request(
+                "call", arguments, self._limits.tool_timeout_seconds, call.name not in self._toolkit.functions
+            )
+
+        open_calls = {each.key: [call for call in each.turns[-1].calls if call.result is None] for each in episodes}
+        answers = self._run({each.key: [request(each, call) for call in open_calls[each.key]] for each in episodes})
+        for key, calls in open_calls.items():
+            for call, (text, failure) in zip(calls, answers[key], strict=True):
+                if failure:
+                    call.fail(failure, text)
                 else:
                     call.result = text
 
     def score(self, episodes: list[Episode], judge: Judge) -> list[list[Score]]:
-        rewards = [None] * len(episodes)
-        if self._toolkit.has_reward:
-            rewards = self._each(episodes, "get_reward", lambda each: self._environments[each.key].get_reward())
+        if not self._toolkit.environment:
+            return judge(episodes)
+        self._run({episode.key: [] for episode in episodes})  # rebuilds those that a lost process held
+        has_reward = self._toolkit.has_reward
+        rewards = self._each(episodes, "get_reward", lambda _: ()) if has_reward else [None] * len(episodes)
         for episode, reward in zip(episodes, rewards, strict=True):
-            value: Any = getattr(reward, "tolist", lambda reward=reward: reward)()
-            if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
-                problem = f"returned {reprlib.repr(value)}, which is neither a finite number nor None"
-                raise self._failure(episode, "get_reward", problem)
-            environment, value = self._environments.get(episode.key), None if value is None else float(value)
-            episode.reply = replace(episode.reply, environment=environment, reward=value)
-        return judge(episodes)
+            environment = Reference(partial(self._reach, episode.key), episode.key)
+            episode.reply = replace(episode.reply, environment=environment, reward=reward)
+            episode.strayed = episode.key in self._process.strayed
+        return [
+            [Score(None) for _ in scores] if episode.strayed else scores
+            for episode, scores in zip(episodes, judge(episodes), strict=True)
+        ]
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.leave()
+        self._process.forget()
 
-    def _call(self, episode: Episode, call: Call) -> str:
-        lane = self._lanes[episode.key]
-        tool = self._toolkit.functions.get(call.name) or getattr(self._environments[episode.key], call.name)
-        seed = {"seed": episode.seed} if takes_seed(tool) else {}
-        return _as_text(lane.result_of(tool(**copy.deepcopy(call.arguments), **seed)))
+    def _run(self, work: Mapping[Key, Sequence[Request]]) -> dict[Key, list[Answer]]:
+        with running(lambda _: None):
+            return self._process.run(work, self._at_once)
 
-    def _each(self, episodes: list[Episode], method: str, ask: Callable[[Episode], Any]) -> list[Any]:
+    def _reach(self, key: Key, request: bytes) -> bytes:
+        with self._reaching:
+            (answer,) = self._process.run({key: [Request("reach", (request,), math.inf)]}, 1)[key]
+        if answer.failure:
+            raise RuntimeError(answer.value)
+        return bytes(answer.value)
+
+    def _each(self, episodes: list[Episode], method: str, given: Callable[[Episode], tuple[Any, ...]]) -> list[Any]:
         """A failure here is none of the model's doing, and so stops the run, as a reward's does."""
-
-        def job(episode: Episode) -> Any:
-            return self._lanes[episode.key].result_of(ask(episode))
-
-        source, work = self._toolkit.source, [(self._lanes[each.key], [partial(job, each)]) for each in episodes]
+        source, seconds = self._toolkit.source, 2 * function_seconds()  # `in_time` comes first, but not in a rebuilding
         assert source is not None
+        work = {each.key: [Request(method, given(each), seconds, builds=True)] for each in episodes}
         with source.in_time(method):
-            outcomes = side_by_side(work, math.inf, self._at_once)
-        values = []
-        for episode, (future,) in zip(episodes, outcomes, strict=True):
-            assert future is not None
-            if (error := future.exception()) is not None:
-                raise self._failure(episode, method, f"raised {source.describe(error)}") from error
-            values.append(future.result())
-        return values
+            answers = self._process.run(work, self._at_once)
+        for episode in episodes:
+            value, failure = answers[episode.key][0]
+            if failure and episode.key not in self._process.strayed:
+                raise self._failure(episode, method, value.removeprefix("The tool ").rstrip("."))
+        return [None if answer.failure else answer.value for (answer,) in answers.values()]
 
     def _failure(self, episode: Episode, method: str, problem: str) -> SealrunError:
         return SealrunError(
@@ -134,16 +120,6 @@ class Live(World):
             "After a passing fault, run the same command again: a training run resumes. Otherwise correct the class "
             "or the row. For a training run, that makes another plan, which needs a new output_dir."
         )
-
-
-def _as_text(result: Any) -> str:
-    """Objects and lists are JSON, as a server would show them."""
-    if isinstance(result, dict | list | tuple):
-        try:
-            return json.dumps(result, ensure_ascii=False, default=str)
-        except (TypeError, ValueError):  # a key that is no text, or a circle
-            pass
-    return str(result)
 
 
 class Recorded(World):
@@ -155,6 +131,7 @@ class Recorded(World):
     def begin(self, episodes: list[Episode]) -> None:
         for episode in episodes:
             episode.observation = self._records.get(episode.key, {}).get("observation")
+            episode.strayed = "strayed" in self._records.get(episode.key, {})
 
     def answer(self, episodes: list[Episode]) -> None:
         for episode in episodes:

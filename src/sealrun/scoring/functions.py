@@ -2,14 +2,11 @@
 
 import asyncio
 import copy
-import functools
 import inspect
 import json
 import math
-import os
 import reprlib
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import redirect_stdout, suppress
@@ -22,7 +19,7 @@ from sealrun.errors import InputError, SealrunError
 from sealrun.scoring.replies import Reply
 from sealrun.scoring.scores import Score, Scorer, logged_means, reference
 from sealrun.storage import Json
-from sealrun.usercode import LoadedFunction, UserFunction
+from sealrun.usercode import LoadedFunction, UserFunction, event_loop
 
 
 @dataclass(frozen=True)
@@ -138,27 +135,6 @@ def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C, the function must not go on in the background
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    return _event_loop(os.getpid())
-
-
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since a client is bound to the loop that first used it and a fork inherits no threads.
-
-    It has a thread of its own, since in a notebook the caller's thread is running a loop already.
-    """
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop, and the caller is yet to get them
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="sealrun-scorers", daemon=True).start()
-    return loop
 
 
 def _batch(rows: list[Row]) -> str:

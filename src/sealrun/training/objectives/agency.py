@@ -72,6 +72,13 @@ class Agency:
 
     def watch(self, records: list[Json]) -> None:
         """A broken tool looks like a hard task, so the first failure of each kind is told."""
+        if "strayed" not in self._told and any("strayed" in record for record in records):
+            self._told.add("strayed")
+            self.setting.notify(
+                "tool_failed",
+                "A call jammed or ended the tools' process, and some environments gave other answers when they were "
+                "rebuilt. Their episodes are not scored. To keep them, draw all chance from the seed that reset gets.",
+            )
         for call in answered_calls(records):
             if (failure := call["failure"]) in _ADVICE.keys() - self._told:
                 self._told.add(failure)
