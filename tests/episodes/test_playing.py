@@ -24,7 +24,7 @@ from sealrun.tokens.rendering import Renderer
 from sealrun.tokens.replies import ReplyReader
 
 TOOLS = """
-import asyncio, os, re, signal, sqlite3, sys, threading, time
+import asyncio, os, random, re, signal, sqlite3, sys, threading, time
 
 met, stopped, seen = threading.Barrier(3), threading.Event(), []
 
@@ -33,6 +33,7 @@ def echo(text: str, times: int | None = 1):
     return text * (times or 1)
 
 def divide(a: int, b: int): return {"ratio": a / b, "exact": a % b == 0}
+def count(items: list[int | None]): return len(items)
 def leave(): sys.exit(3)
 def sleep(): threading.Event().wait()
 async def doze(): await asyncio.sleep(3600)
@@ -55,13 +56,15 @@ def lanes():
 class Counter:
     def reset(self, fickle=False):
         self.db, self.steps = sqlite3.connect(":memory:"), []
-        return os.urandom(8).hex() if fickle else None
+        return os.urandom(8).hex() if fickle else str(random.random())
 
     def add(self, n: int):
         self.steps.append(n)
         return sum(self.steps)
 
-    def crash(self): crash()
+    @classmethod
+    def crash(cls): crash()
+
     def get_reward(self): return sum(self.steps)
     async def _later(self, more): return len(self.steps) + more
 
@@ -87,7 +90,7 @@ class Shelf:
     async def get_reward(self): return float("nan") if self.fault == "nan" else 1
 """
 NAMES = ["echo", "divide", "leave", "sleep", "doze", "double", "meet", "remember", "recall", "spin"]
-NAMES += ["has_stopped", "power", "match", "block", "quit", "crash", "lanes"]
+NAMES += ["has_stopped", "power", "match", "block", "quit", "crash", "lanes", "count"]
 
 
 class Stage:
@@ -98,7 +101,7 @@ class Stage:
         self.renderer = Renderer(tiny_tokenizer(), uses_tools=True)
 
     def play(
-        self, *scripts, room=900, rounds=8, at_once=64, world=None, columns=None, longest=None, look=None, **limits
+        self, *scripts, room=1000, rounds=8, at_once=64, world=None, columns=None, longest=None, look=None, **limits
     ):
         def sample(contexts, seeds, rooms):
             going = [(each, script) for each, script in zip(episodes, scripts, strict=True) if not each.ended]
@@ -149,6 +152,8 @@ def test_each_kind_of_failure_gives_the_model_an_error_and_is_counted(stage):
         call("divide", a=1): ("bad_arguments", "'b' is a required"),
         call("divide", a="1", b=1): ("bad_arguments", "not of type 'integer'"),
         '<tool_call>{"name": "divide", </tool_call>': ("malformed", "cannot be read"),
+        call("count", items=[None, "1"]): ("bad_arguments", "count.items.1"),
+        call("count", items=[]).replace("[]", "[" * 400 + "]" * 400): ("malformed", "cannot be read"),
     }
     episodes = stage.play(*([turn, "6"] for turn in faults), max_tool_result_characters=1500)
     for episode, (kind, words) in zip(episodes, faults.values(), strict=True):
@@ -158,7 +163,7 @@ def test_each_kind_of_failure_gives_the_model_an_error_and_is_counted(stage):
     records = {episode.key: episode.record(scores=False) for episode in episodes}
     metrics = tool_metrics(list(records.values()))
     counts = [metrics[f"tool_failures/{kind}"] for kind in ("raised", "too_long", "bad_arguments", "malformed")]
-    assert counts == [2, 2, 3, 1] and metrics["tools/failure_frequency"] == 1
+    assert counts == [2, 2, 4, 2] and metrics["tools/failure_frequency"] == 1
     again = stage.play(*([turn, "6"] for turn in faults), world=Recorded(json_copy(records)))
     assert [(each.ids, each.turns) for each in again] == [(each.ids, each.turns) for each in episodes]
 
@@ -191,14 +196,15 @@ def test_a_call_that_ends_its_process_fails_alone(stage):
     ]
 
 
-def test_environments_are_rebuilt_after_a_crash_and_one_that_comes_out_otherwise_is_not_scored(tmp_path):
+def test_environments_are_rebuilt_after_a_crash_and_one_that_comes_out_otherwise_is_marked(tmp_path):
     stage, add = Stage(tmp_path, "Counter"), call("add", n=2)
     scripts = [add, call("crash"), add, "6"], [add, add, add, "6"], [add, "6"]
     episodes = stage.play(*scripts)
     assert [(each.reply.reward, each.scores[0].value) for each in episodes] == [(4, 1), (6, 1), (2, 1)]
+    assert not any(each.strayed for each in episodes) and len({each.observation for each in episodes}) == 3
     assert results(episodes[1]) == [(None, "2"), (None, "4"), (None, "6")]
-    assert [each.scores[0].value for each in stage.play(*scripts, columns={"fickle": True})] == [None] * 3
-    assert [each.scores[0].value for each in stage.play(scripts[1], columns={"fickle": True})] == [1]
+    assert [each.strayed for each in stage.play(*scripts, columns={"fickle": True})] == [True] * 3
+    assert not stage.play(scripts[1], columns={"fickle": True})[0].strayed
 
 
 def test_a_reward_reaches_an_environments_data_its_methods_and_what_cannot_be_copied(tmp_path):
@@ -208,6 +214,7 @@ def test_a_reward_reaches_an_environments_data_its_methods_and_what_cannot_be_co
         assert list(table.db.execute("select 7")) == [(7,)]
         with pytest.raises(sqlite3.OperationalError):
             table.db.execute("nonsense")
+        assert table.__class__.__name__ == "Counter" and isinstance(table.db, sqlite3.Connection)
         table.mark = 1
         seen.append(table.mark)
 

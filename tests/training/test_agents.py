@@ -1,5 +1,7 @@
+import fcntl
 import json
 import signal
+import threading
 from itertools import groupby
 
 import pytest
@@ -147,3 +149,41 @@ def test_a_hung_tool_blocks_neither_a_stop_nor_the_exit(tmp_path):
     steps = {"tool_timeout_seconds": 0.1, "max_steps": 1}
     ended = Command("train", agent_recipe(tmp_path, "ended", HANGING, training=steps), "--json", **SCRIPT).wait(60)
     assert ended.status == 0 and training_lines(tmp_path / "ended")[0]["tool_failures/timed_out"] > 0
+
+
+FRAGILE = TOOLS.replace("self.total += self", "sides or os._exit(1)\n        self.total += self")
+
+
+def test_a_run_outlives_its_tools_process_and_trains_on_no_environment_that_strayed(tmp_path):
+    code = FRAGILE.replace("self.draws.randrange(100)", "os.urandom(4).hex() if number % 2 else 0")
+    keys = {"training": {"max_steps": 1, "global_batch_size": 10, "max_resamples": 0}}
+    run(table_recipe(tmp_path, code=code, **keys))
+    lines, (metrics,) = read_lines(tmp_path / "run/rollouts.jsonl"), training_lines(tmp_path / "run")
+    assert all((n["reward"] is None) == ("strayed" in n["episode"]) == bool(n["row"] % 2) for n in lines)
+    assert metrics["tool_failures/raised"] and metrics["tools/strayed_share"] == metrics["unscored_share"] == 0.4
+    assert any("were rebuilt" in told["message"] for told in events(tmp_path / "run", "tool_failed"))
+    assert sealrun.verify(tmp_path / "run", replay=True)["ok"]
+
+
+JAMMING = """
+import fcntl, pathlib
+
+def roll(sides: int):
+    with pathlib.Path(__file__).with_name("lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        pathlib.Path(__file__).with_name("jams").touch()
+        return 9 ** 9 ** (sides + 9)
+
+def reward(completion_ids):
+    return list(map(len, completion_ids))
+"""
+
+
+def test_a_jammed_tool_ends_with_a_run_that_is_killed(tmp_path):
+    killed = Command("train", agent_recipe(tmp_path, code=JAMMING), **SCRIPT)
+    killed.wait_until((tmp_path / "jams").exists).send(signal.SIGKILL)
+    killed.wait(60)
+    with (tmp_path / "lock").open() as lock:
+        (waiting := threading.Thread(target=fcntl.flock, args=[lock, fcntl.LOCK_EX], daemon=True)).start()
+        waiting.join(60)
+        assert not waiting.is_alive()

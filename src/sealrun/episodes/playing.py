@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from sealrun.compute.generation import Completion, generate, remembered
 from sealrun.compute.layout import Trunk
@@ -52,8 +53,8 @@ class Player:
     def __init__(self, reader: ReplyReader, tools: list[Json], rounds: int, longest: float | None) -> None:
         """An episode has at most so many `rounds` of calls, and `longest` bounds its tokens, with its prompt."""
         self._reader, self._rounds, self._longest = reader, rounds, longest or math.inf
-        self._writer, self._toolbox = ResultWriter(reader.renderer), Toolbox(tools)
-        self._arguments = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
+        self._writer, self._toolbox = ResultWriter(reader.renderer), Toolbox(_with_nulls(tools))
+        self._names = {tool["function"]["name"] for tool in tools}
 
     def play(self, episodes: list[Episode], room: int, sample: TurnSampler, world: World, judge: Judge) -> None:
         """Plays each to its end, in `room` tokens for all its turns and results, and scores it."""
@@ -110,12 +111,9 @@ class Player:
             return [Call("unknown", {}).fail("malformed", "The call cannot be read. Check its syntax.")]
         calls = [Call(call["name"], call["arguments"]) for call in found]
         for call in calls:
-            rules = self._arguments.get(call.name, {})
-            # "nullable" is how transformers writes an optional type, and is no word of JSON Schema.
-            given = {k: v for k, v in call.arguments.items() if v is not None or not rules.get(k, {}).get("nullable")}
             if problem := self._toolbox.unknown({"name": call.name, "arguments": call.arguments}):
-                call.fail("bad_arguments" if call.name in self._arguments else "unknown_tool", problem)
-            elif problem := self._toolbox.misfit({"name": call.name, "arguments": given}):
+                call.fail("bad_arguments" if call.name in self._names else "unknown_tool", problem)
+            elif problem := self._toolbox.misfit({"name": call.name, "arguments": call.arguments}):
                 call.fail("bad_arguments", problem)
         return calls
 
@@ -134,3 +132,11 @@ class Player:
         episode.ids += ids
         episode.messages += [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
         return True
+
+
+def _with_nulls(schema: Any) -> Any:
+    """The word "nullable" is how transformers writes an optional type, and JSON Schema does not know it."""
+    if not isinstance(schema, dict):
+        return list(map(_with_nulls, schema)) if isinstance(schema, list) else schema
+    rule = {key: _with_nulls(part) for key, part in schema.items()}
+    return {"if": {"type": "null"}, "else": rule} if schema.get("nullable") is True else rule

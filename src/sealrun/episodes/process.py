@@ -28,7 +28,7 @@ from sealrun.watchdog import Clock
 
 _TICK = 0.02
 _JAMMED_SECONDS = 2
-"""How long the process has to confirm that it gave up a call."""
+"""How long the process may be silent, once it has been told to give up a call."""
 _EXIT_SECONDS = 5
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
@@ -160,6 +160,7 @@ class ToolProcess:
         """Works until all is done or the process is lost. Gives the episodes that may have caused that, if several."""
         child, clock, waiting = self._child or self._start(), Clock(), deque(keys)
         running: dict[int, _Sent] = {}
+        heard = clock.now()
 
         def send(sent: _Sent, kind: str, arguments: tuple[Any, ...]) -> None:
             running[number := next(self._numbers)] = sent
@@ -171,6 +172,7 @@ class ToolProcess:
                     send(_Sent(key, request, clock.now() + request.seconds), request.kind, request.arguments)
             with suppress(Empty):
                 number, answer = child.answers.get(timeout=_TICK if running else 0)
+                heard = clock.now()
                 if sent := running.pop(number, None):
                     self._take(
                         sent, _late(sent) if sent.given_up else answer, answers[sent.key], returned=not sent.given_up
@@ -179,10 +181,11 @@ class ToolProcess:
                 continue
             now, has_ended = clock.now(), child.process.poll() is not None
             overdue = [number for number, sent in running.items() if now >= sent.deadline]
-            if has_ended or any(running[number].given_up for number in overdue):
+            late = [number for number in overdue if not running[number].given_up]
+            if has_ended or (late != overdue and now - heard >= _JAMMED_SECONDS):
                 self._stop_after(running, answers, f"The tool ended its process ({child.fate()})." if has_ended else "")
                 return [sent.key for sent in running.values()] if len(running) > 1 else []
-            for number in overdue:
+            for number in late:
                 send(running.pop(number)._replace(deadline=now + _JAMMED_SECONDS, given_up=True), "leave", ())
         return []
 

@@ -59,7 +59,7 @@ class Episode:
     ended: Literal["answer", "turn_limit", "token_limit"] | None = None
     scores: list[Score] = field(default_factory=list)
     strayed: bool = False
-    """Its environment had to be rebuilt, and came out otherwise. So it has no score."""
+    """Its environment had to be rebuilt, and came out otherwise. So it is not trained on."""
 
     def record(self, *, scores: bool) -> Json:
         """With `scores` where they rest on an environment, since a replay has none."""
@@ -92,4 +92,5 @@ def tool_metrics(records: list[Json]) -> dict[str, float]:
         "tools/call_frequency": calls / len(records),
         "tools/failure_frequency": (calls - failures[None]) / max(calls, 1),
         "tools/turn_limit_share": fmean(record["ended"] == "turn_limit" for record in records),
+        **({"tools/strayed_share": strayed} if (strayed := fmean("strayed" in record for record in records)) else {}),
     } | {f"tool_failures/{kind}": failures[kind] for kind in get_args(Failure)}

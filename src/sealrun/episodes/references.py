@@ -20,11 +20,17 @@ _FORWARDED: dict[str, Callable[..., Any]] = {
 
 class Reference:
     __slots__ = ("_sealrun_ask", "_sealrun_number")
+    _sealrun_number: Any
 
     def __init__(self, ask: Callable[[bytes], bytes], number: Any) -> None:
         """`number` is an episode's key for its environment, and otherwise one that `Exports` gave."""
         object.__setattr__(self, "_sealrun_ask", ask)
         object.__setattr__(self, "_sealrun_number", number)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `isinstance`."""
+        return _forward("getattr")(self, "__class__")
 
     def __deepcopy__(self, memo: Any) -> "Reference":
         return self

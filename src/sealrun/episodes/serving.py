@@ -9,6 +9,7 @@ import json
 import math
 import numbers
 import os
+import random
 import reprlib
 import signal
 import sys
@@ -17,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -28,6 +30,7 @@ from sealrun.usercode import LoadedFunction, UserFunction, event_loop
 from sealrun.usersources import Sources
 
 Key = tuple[int, ...]
+_chance: ContextVar[random.Random] = ContextVar("chance")
 
 
 class Answer(NamedTuple):
@@ -48,6 +51,7 @@ class _Server:
         self._line, self._sending = line, threading.Lock()
         self._lanes: dict[Key, Lane] = defaultdict(Lane)
         self._environments: dict[Key, Any] = {}
+        self._chances: dict[Key, random.Random] = {}
         self._exports = Exports(self._environments)
         self._functions: dict[str, Callable[..., Any]] = {}
 
@@ -73,7 +77,7 @@ class _Server:
             elif kind == "forget":
                 for lane in self._lanes.values():
                     lane.leave()
-                for held in (self._lanes, self._environments, self._exports):
+                for held in (self._lanes, self._environments, self._chances, self._exports):
                     held.clear()
             else:
                 job = partial(getattr(self, kind), key, *arguments)
@@ -94,7 +98,11 @@ class _Server:
             )
         self.send(number, answer)
 
-    def reset(self, key: Key, row: dict[str, Any]) -> Answer:
+    def _draw_for(self, key: Key, seed: int) -> None:
+        _chance.set(self._chances.setdefault(key, random.Random(repr((seed, key)))))
+
+    def reset(self, key: Key, row: dict[str, Any], seed: int) -> Answer:
+        self._draw_for(key, seed)
         self._environments[key] = environment = self._make()
         value = self._lanes[key].result_of(environment.reset(**LoadedFunction(environment.reset, "").accepted(row)))
         if not isinstance(value, str | None):
@@ -102,6 +110,7 @@ class _Server:
         return Answer(None if value is None else _as_text(value))
 
     def call(self, key: Key, name: str, arguments: dict[str, Any], seed: int, longest: int) -> Answer:
+        self._draw_for(key, seed)
         tool = self._functions.get(name) or getattr(self._environments[key], name)
         text = _as_text(self._lanes[key].result_of(tool(**arguments, **{"seed": seed} if takes_seed(tool) else {})))
         if len(text) > longest:
@@ -133,6 +142,17 @@ def _as_text(result: Any) -> str:
     return "".join([str(result), ""])  # of no subclass
 
 
+def _split_random() -> None:
+    """Gives each episode a stream of its own behind the `random` module, so that it can be rebuilt and resumed."""
+
+    def drawn(name: str, shared: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(_chance.get(shared), name)(*arguments, **keywords)
+
+    for name in random.__all__:
+        if isinstance(shared := getattr(getattr(random, name), "__self__", None), random.Random):
+            setattr(random, name, partial(drawn, name, shared))
+
+
 def main(descriptor: int) -> None:
     """It leads a process group, which ends when standard input does."""
     # A scheduler signals every process of a job, and the run may yet finish its update.
@@ -144,6 +164,7 @@ def main(descriptor: int) -> None:
         os.killpg(0, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(descriptor, False)
+    _split_random()
     line = Connection(descriptor)
     with suppress(EOFError, OSError):
         server = _Server(line)

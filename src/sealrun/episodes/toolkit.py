@@ -65,10 +65,12 @@ class Toolkit:
                 f"environment: {self.source} is not a class with a method reset. Give it one, or list plain "
                 "functions under tools."
             )
-        for name, method in inspect.getmembers(self.environment, inspect.isfunction):
+        for name, method in inspect.getmembers(
+            self.environment, lambda m: inspect.isfunction(m) or inspect.ismethod(m)
+        ):
             if name not in ("reset", "get_reward") and not name.startswith("_"):
-                is_static = isinstance(inspect.getattr_static(self.environment, name), staticmethod)
-                yield name, method if is_static else method.__get__(self.environment)
+                is_bound = isinstance(inspect.getattr_static(self.environment, name), staticmethod | classmethod)
+                yield name, method if is_bound else method.__get__(self.environment)
 
 
 def _schema(name: str, tool: Callable[..., Any], where: str) -> Json:

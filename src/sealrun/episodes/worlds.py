@@ -47,10 +47,10 @@ class Live(World):
         self._reaching = threading.Lock()  # a reward may have threads
 
     def begin(self, episodes: list[Episode]) -> None:
-        def given(episode: Episode) -> tuple[Json]:
+        def given(episode: Episode) -> tuple[Json, int]:
             row = episode.row
             prompt = row.prompt[-1]["content"] if row.as_text else row.prompt
-            return ({"seed": episode.seed, **row.columns, "prompt": prompt},)
+            return ({"seed": episode.seed, **row.columns, "prompt": prompt}, episode.seed)
 
         if self._toolkit.environment:
             for episode, observation in zip(episodes, self._each(episodes, "reset", given), strict=True):
@@ -82,10 +82,7 @@ class Live(World):
             environment = Reference(partial(self._reach, episode.key), episode.key)
             episode.reply = replace(episode.reply, environment=environment, reward=reward)
             episode.strayed = episode.key in self._process.strayed
-        return [
-            [Score(None) for _ in scores] if episode.strayed else scores
-            for episode, scores in zip(episodes, judge(episodes), strict=True)
-        ]
+        return judge(episodes)
 
     def close(self) -> None:
         self._process.forget()

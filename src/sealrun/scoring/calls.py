@@ -14,6 +14,7 @@ from sealrun.storage import Json
 
 Tools = Sequence[Json] | None
 _DEEPEST_SCHEMA = 8
+_DEEPEST_VALUE = 64
 
 
 class Untyped(str):
@@ -22,12 +23,22 @@ class Untyped(str):
     def literal(self) -> Any:
         """Its value as JSON, or as Python, which some templates print. Failing both, it is text."""
         with suppress(ValueError, RecursionError):
-            return json.loads(self)
+            return _shallow(json.loads(self))
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of escapes that Python does not know
             if self.strip() in ("True", "False", "None") or self.lstrip().startswith(("[", "{")):
-                return json.loads(json.dumps(ast.literal_eval(self.strip())))
+                return _shallow(json.loads(json.dumps(ast.literal_eval(self.strip()))))
         return str(self)
+
+
+def _shallow(value: Any) -> Any:
+    """A model that repeats a bracket can write a value which Python reads, and then can neither copy nor log."""
+    level = [value]
+    for _ in range(_DEEPEST_VALUE):
+        inner = (each.values() if isinstance(each, dict) else _listed(each) for each in level)
+        if not (level := [part for parts in inner for part in parts]):
+            return value
+    raise ValueError(f"it is nested more than {_DEEPEST_VALUE} deep.")
 
 
 def composed(text: str) -> str:
@@ -41,7 +52,9 @@ def as_calls(value: Any) -> list[Json]:
         calls = [call["function"] for call in read_calls(value if isinstance(value, list) else [value], "calls")]
     except RowError as error:
         raise ValueError(str(error)) from None
-    json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # Python reads NaN, 1e999 and lone surrogates too
+    json.dumps(
+        _shallow(calls), allow_nan=False, ensure_ascii=False
+    ).encode()  # Python reads NaN, 1e999 and lone surrogates too
     return calls
 
 

@@ -77,7 +77,7 @@ class Agency:
             self.setting.notify(
                 "tool_failed",
                 "A call jammed or ended the tools' process, and some environments gave other answers when they were "
-                "rebuilt. Their episodes are not scored. To keep them, draw all chance from the seed that reset gets.",
+                "rebuilt. Their episodes are not trained on. To keep them, draw all chance from the seed of reset.",
             )
         for call in answered_calls(records):
             if (failure := call["failure"]) in _ADVICE.keys() - self._told:

@@ -132,7 +132,8 @@ class Rollouts:
         for key, played in zip(share, episodes, strict=True):
             made, record = Completion(played.ids, played.ended != "token_limit"), self._agency.record(played)
             about: Json = {"place": played.row.place, "attempt": attempt, "prompt": played.prompt, "episode": record}
-            rollouts.append(self._rollout(key, played.reply.written, made, played.scores, **about))
+            scores = [Score(None) for _ in played.scores] if played.strayed else played.scores
+            rollouts.append(self._rollout(key, played.reply.written, made, scores, **about))
         return rollouts
 
     def _rollout(self, key: Key, text: str, made: Completion, scores: list[Score], **about: Any) -> Rollout:
