@@ -1,8 +1,6 @@
 """The one way to name, hash and load a user's function, written file.py:function."""
 
 import ast
-import asyncio
-import functools
 import inspect
 import os
 import re
@@ -12,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -78,27 +76,6 @@ def function_seconds() -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not (limit := float(text)):
         raise InputError(f'{_LIMIT} is "{text}". Set it to a number of seconds above 0, or unset it.')
     return limit
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    return _event_loop(os.getpid())
-
-
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since a client is bound to the loop that first used it and a fork inherits no threads.
-
-    It has a thread of its own, since in a notebook the caller's thread is running a loop already.
-    """
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop, and the caller is yet to get them
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="sealrun-scorers", daemon=True).start()
-    return loop
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from sealrun.usercode import event_loop
+from sealrun.scoring.awaiting import event_loop
 
 Job = Callable[[], Any]
 

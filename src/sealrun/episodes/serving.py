@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 
 from sealrun.episodes.lanes import Lane
 from sealrun.episodes.references import Exports
-from sealrun.usercode import LoadedFunction, UserFunction, event_loop
+from sealrun.scoring.awaiting import event_loop
+from sealrun.usercode import LoadedFunction, UserFunction
 from sealrun.usersources import Sources
 
 Key = tuple[int, ...]

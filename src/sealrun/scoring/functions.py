@@ -16,10 +16,11 @@ from typing import Any
 
 from sealrun.data.rows import Row
 from sealrun.errors import InputError, SealrunError
+from sealrun.scoring.awaiting import event_loop
 from sealrun.scoring.replies import Reply
 from sealrun.scoring.scores import Score, Scorer, logged_means, reference
 from sealrun.storage import Json
-from sealrun.usercode import LoadedFunction, UserFunction, event_loop
+from sealrun.usercode import LoadedFunction, UserFunction
 
 
 @dataclass(frozen=True)
