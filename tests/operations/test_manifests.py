@@ -154,12 +154,12 @@ def test_a_split_holds_out_the_same_rows_as_of_the_files_and_says_what_it_costs(
     assert sealed.stages[0].audio_hours == plain.stages[0].audio_hours and "only some rows" in sealed.notes[-1]
 
 
-def test_a_changed_shard_fails_at_its_first_read_and_a_hidden_change_at_its_row(tmp_path):
+def test_a_changed_shard_fails_at_its_first_read_and_a_later_change_at_its_row(tmp_path):
     sealed = seal(spoken(tmp_path))
-    edit(tmp_path / "shards/1.jsonl", b"row 7", b"row x")
-    edit(tmp_path / "shards/2.jsonl", b"row 9", b"row y", keep_time=True)
+    edit(tmp_path / "shards/1.jsonl", b"row 7", b"row x", keep_time=True)
     rows = rows_of(sealed)
     assert [rows[0].prompt.text, rows[8].prompt.text] == ["row 0", "row 8"]
+    edit(tmp_path / "shards/2.jsonl", b"row 9", b"row y", keep_time=True)
     for number in 4, 9:
         with pytest.raises(InputError, match=f"shards/{number // 4}.jsonl has changed"):
             rows[number]

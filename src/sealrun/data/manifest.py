@@ -52,7 +52,8 @@ class Shard(Section):
     name: str
     unit: str
     bytes: int
-    modified_ns: int
+    changed_ns: int
+    """The ctime of the file that was hashed. Unlike its modification time, no copy or edit can keep that."""
     sha256: str
     rows: int
     hours: float
@@ -267,7 +268,7 @@ class Manifest:
     def _check_shard(self, shard: Shard, *, trusts_times: bool) -> None:
         """Rows are checked one by one as they are read, since a shuffle sends every worker to every shard at once.
 
-        So a whole shard is hashed only if it has been written to, and then by one of the workers that share a cache.
+        So a whole shard is hashed again only if it was copied or written to, by one of the workers that share a cache.
         """
         from filelock import FileLock
 
@@ -278,8 +279,7 @@ class Manifest:
             raise missing(path, error) from error
         if status.st_size != shard.bytes:
             raise changed(path)
-        # Some copies keep only the seconds.
-        if trusts_times and status.st_mtime_ns in (shard.modified_ns, shard.modified_ns // 10**9 * 10**9):
+        if trusts_times and status.st_ctime_ns == shard.changed_ns:
             return
         with unwritable("shards"):
             passed = cache_folder("shards") / hash_value([shard.sha256, str(path), status.st_ctime_ns])

@@ -48,7 +48,7 @@ class Indexed:
         return f"{self.shard.name}, {self.shard.unit} {line}"
 
 
-def index_shard(rows: FileRows[Any], modified_ns: int, folder: Path, target: Path, measure: Measure | None) -> Indexed:
+def index_shard(rows: FileRows[Any], changed_ns: int, folder: Path, target: Path, measure: Measure | None) -> Indexed:
     """`rows` are those of one file. `folder` is where the manifest will be, and `target` where to write the index."""
     context, shape, places = rows.context, rows.shape, bytearray()
     path = context.file
@@ -78,7 +78,7 @@ def index_shard(rows: FileRows[Any], modified_ns: int, folder: Path, target: Pat
         name=context.name,
         unit=context.unit,
         bytes=path.stat().st_size,
-        modified_ns=modified_ns,
+        changed_ns=changed_ns,
         sha256=rows.files[str(path)],
         rows=len(rows),
         hours=math.fsum(fields["seconds"]) / 3600,

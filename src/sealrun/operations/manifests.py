@@ -162,7 +162,7 @@ def _indexed(
 
 def _index(job: _Job) -> Indexed | InputError | None:
     try:
-        method, modified = _method(job.recipe), job.path.stat().st_mtime_ns
+        method, changed_ns = _method(job.recipe), job.path.stat().st_ctime_ns
         method.label = job.name.removesuffix(job.path.name)
         with _own_cache(job.index.parent):
             rows = (method.open if job.model else method.open_evaluation)(str(job.path))
@@ -170,7 +170,7 @@ def _index(job: _Job) -> Indexed | InputError | None:
             if job.without and not len(rows := rows.select(np.setdiff1d(range(len(rows)), job.without).tolist())):
                 return None
             measure = _measurer(job.recipe, job.model, job.uses_tools or rows.uses_tools) if job.model else None
-            return index_shard(rows, modified, job.folder, job.index, measure)
+            return index_shard(rows, changed_ns, job.folder, job.index, measure)
     except NoRows:
         return None
     except InputError as error:
