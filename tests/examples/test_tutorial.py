@@ -31,7 +31,7 @@ def repository(folder):
 
 def wheel(folder):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
-    return next(folder.glob("*.whl")).as_uri()
+    return str(next(folder.glob("*.whl")))
 
 
 def environment(folder):
