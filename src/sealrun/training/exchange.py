@@ -22,7 +22,7 @@ from sealrun.runs.failures import released
 from sealrun.training.workers import Workers
 
 T = TypeVar("T")
-_SLICE, _MOST_IN_BUCKET = 2**18, 2**26
+_SLICE, _MOST_IN_BUCKET = 2**20, 2**26
 """In numbers. Larger slices save messages, and smaller buckets save memory and set out sooner."""
 _IN_FLIGHT = 3
 """One bucket is being sent out while the one before it is added up, and the one before that is gathered."""
