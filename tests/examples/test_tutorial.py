@@ -19,11 +19,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def repository(folder):
-    """The files that a commit would hold now."""
-    names = subprocess.check_output(["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True).split("\0")
-    for name in filter(lambda name: (ROOT / name).is_file(), names):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, folder / name)
+    shutil.copytree(ROOT / "src", folder / "src")
+    for name in (".gitignore", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, folder)
     commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm test"
     subprocess.run(commit, shell=True, cwd=folder, check=True)
     return f"git+{folder.as_uri()}"
