@@ -108,7 +108,7 @@ class FileRows(Dataset[R]):
     scanned: Json = field(repr=False)
     """What `Scan` found. A manifest has its own record."""
     _index: Index | Manifest = field(repr=False)
-    _shape: Shape[R] = field(repr=False)
+    shape: Shape[R] = field(repr=False)
     _readers: list[Context] = field(repr=False)
     """One for each file, or one for a whole manifest."""
     _numbers: Sequence[int] = field(repr=False)
@@ -140,10 +140,6 @@ class FileRows(Dataset[R]):
         """One for each file or shard."""
         manifest = self.manifest
         return [manifest.context_of(shard, self.context) for shard in manifest.shards] if manifest else self._readers
-
-    @property
-    def shape(self) -> Shape[R]:
-        return self._shape
 
     @property
     def manifest(self) -> Manifest | None:

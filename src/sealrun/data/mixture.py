@@ -62,9 +62,8 @@ class Mixture(Dataset[R]):
         return self.spans[-1].stop
 
     def __getitem__(self, number: int) -> R:
-        number = range(len(self))[number]
-        source = bisect_right(self.spans, number, key=lambda span: span.stop)
-        return self.datasets[source][number - self.spans[source].start]
+        source, own = locate_in(self.spans, range(len(self))[number])
+        return self.datasets[source][own]
 
     def select(self, numbers: Sequence[int]) -> "Mixture[R]":
         datasets = []
@@ -85,6 +84,12 @@ class Mixture(Dataset[R]):
 
 def spans_of(sizes: Sequence[int]) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def locate_in(spans: Sequence[range], number: int) -> tuple[int, int]:
+    """Which of the spans holds `number`, and its place there."""
+    source = bisect_right(spans, number, key=lambda span: span.stop)
+    return source, number - spans[source].start
 
 
 def shares_of(sources: list[MixedSource]) -> list[Fraction] | None:

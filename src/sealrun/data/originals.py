@@ -24,7 +24,7 @@ def own_columns(rows: Dataset[Any]) -> list[Json]:
         for record in records:
             # A JSON array may have all its rows on one line.
             if row is not None and row.place == place and (len(records) == 1 or _gives(record, row, rows, context)):
-                read = set(rows._shape.columns) - getattr(row, "columns", {}).keys()
+                read = set(rows.shape.columns) - getattr(row, "columns", {}).keys()
                 found.append(_without(record, read, context.mapping))
                 row = next(waiting, None)
         if row is None:
@@ -34,14 +34,14 @@ def own_columns(rows: Dataset[Any]) -> list[Json]:
 
 def _by_place(rows: FileRows[Any]) -> Iterator[tuple[Context, str, list[Json]]]:
     for context in rows._contexts:
-        for line, group in groupby(rows._shape.records(context.file, context.settings.encoding), lambda pair: pair[0]):
+        for line, group in groupby(rows.shape.records(context.file, context.settings.encoding), lambda pair: pair[0]):
             yield context, context.place(line), [record for _, record in group if isinstance(record, dict)]
 
 
 def _gives(record: Json, row: Any, rows: FileRows[Any], context: Context) -> bool:
     with suppress(RowError):
-        parsed = parse_record(deepcopy(record), rows._shape, context)
-        return bool(rows._shape.build(parsed.value, parsed.aside, row.place, context) == row)
+        parsed = parse_record(deepcopy(record), rows.shape, context)
+        return bool(rows.shape.build(parsed.value, parsed.aside, row.place, context) == row)
     return False
 
 

@@ -3,7 +3,6 @@
 import math
 import struct
 from array import array
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.manifest import Manifest
-from sealrun.data.mixture import spans_of
+from sealrun.data.mixture import locate_in, spans_of
 from sealrun.data.problems import Problems
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
@@ -203,8 +202,8 @@ def _tokenized(rows: Dataset[Row], renderer: Renderer, prompts: bool, measured: 
     spans = spans_of(list(map(len, parts)))
 
     def read(row: int) -> bytes:
-        part = bisect_right(spans, row, key=lambda span: span.stop)
-        return parts[part].read(row - spans[part].start)
+        part, own = locate_in(spans, row)
+        return parts[part].read(own)
 
     signed = np.concatenate([np.where(part.unread, -part.uncut, part.uncut) for part in parts])
     return TokenizedRows(read, signed, Usage.of_all(part.usage for part in parts))

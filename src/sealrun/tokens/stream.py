@@ -1,7 +1,6 @@
 """A corpus as one long row of tokens, made once and read in windows."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -12,7 +11,7 @@ import numpy as np
 
 from sealrun.data.dataset import Dataset
 from sealrun.data.manifest import Manifest
-from sealrun.data.mixture import spans_of
+from sealrun.data.mixture import locate_in, spans_of
 from sealrun.data.text import Passage, Piece, pieces
 from sealrun.errors import InputError
 from sealrun.plans.methods.pretrain import joined
@@ -84,8 +83,7 @@ class MixedStream:
 
     def locate(self, number: int) -> tuple[int, int]:
         """A window's source, and its number there."""
-        source = bisect_right(self._spans, number, key=lambda span: span.stop)
-        return source, number - self._spans[source].start
+        return locate_in(self._spans, number)
 
     def windows(self, numbers: Iterable[int]) -> list[Sequence]:
         return [self.streams[source].windows([own])[0] for source, own in map(self.locate, numbers)]
