@@ -138,9 +138,8 @@ class Recorded(World):
                 then = logged.get(place, {})
                 if call.result is not None:
                     continue
-                if (then.get("name"), then.get("arguments")) == (call.name, call.arguments) and then[
-                    "result"
-                ] is not None:
+                is_same = (then.get("name"), then.get("arguments")) == (call.name, call.arguments)
+                if is_same and then["result"] is not None:
                     call.result, call.failure = then["result"], then["failure"]
                 else:
                     call.fail("raised", "The run did not make this call.")

@@ -52,9 +52,8 @@ def as_calls(value: Any) -> list[Json]:
         calls = [call["function"] for call in read_calls(value if isinstance(value, list) else [value], "calls")]
     except RowError as error:
         raise ValueError(str(error)) from None
-    json.dumps(
-        _shallow(calls), allow_nan=False, ensure_ascii=False
-    ).encode()  # Python reads NaN, 1e999 and lone surrogates too
+    # Python reads NaN, 1e999 and lone surrogates too.
+    json.dumps(_shallow(calls), allow_nan=False, ensure_ascii=False).encode()
     return calls
 
 

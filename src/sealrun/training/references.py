@@ -5,7 +5,6 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import count
 
 import numpy as np
 
@@ -136,7 +135,7 @@ class KeptReference(Reference):
             is_stage, left = part < len(orders), int((~known).sum())
             size = self.plan.rows_per_update if is_stage else _HELD_OUT_BLOCK
             end = self.plan.stages[part].presentations if is_stage else len(known)
-            for number, start in zip(count(), range(0, end, size)):
+            for number, start in enumerate(range(0, end, size)):
                 if left and (part, number) not in logged:
                     places = range(start, start + size)
                     shown = orders[part].update(places) if is_stage else places[: end - start]
