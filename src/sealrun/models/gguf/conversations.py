@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sealrun.storage import Json
-from sealrun.tokens.templates import MARK, PROBE_TOOL, TemplateRefusal, render
+from sealrun.tokens.templates import TemplateRefusal, render
 
 
 class Conversation(NamedTuple):
@@ -13,12 +13,6 @@ class Conversation(NamedTuple):
     messages: list[Json]
     tools: list[Json]
     prompt: str
-
-
-def shows_tools(tokenizer: Any) -> bool:
-    with suppress(TemplateRefusal):
-        return f"{MARK}Description" in render(tokenizer, [says("user", "A")], [PROBE_TOOL], prompt=True)
-    return False
 
 
 def says(role: str, content: str, *calls: Json) -> Json:
