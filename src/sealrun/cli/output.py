@@ -16,6 +16,7 @@ SetOption = Annotated[
 ]
 
 Place = Literal["local", "slurm"]
+SHOWN = 20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -39,6 +40,11 @@ def show(result: Json, as_json: bool, describe: Callable[[Json], Iterable[str]])
         print(json.dumps(result, allow_nan=False))
     else:
         print(printable("\n".join(describe(result))))
+
+
+def more(items: Sequence[object]) -> list[str]:
+    """The line that ends a list of which only the first SHOWN are printed."""
+    return [f"and {len(items) - SHOWN:,} more (--json lists them all)"] if len(items) > SHOWN else []
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sealrun.cli.output import JsonFlag, say, say_notes, show
+from sealrun.cli.output import SHOWN, JsonFlag, more, say, say_notes, show
 from sealrun.cli.runs import require_paths
 from sealrun.cli.sweeps import GoalOption, Metric
 from sealrun.errors import InputError, counted
@@ -14,7 +14,6 @@ from sealrun.storage import write_text
 
 commands = typer.Typer()
 _REPORT = "report.html"
-_SHOWN = 20
 
 
 @commands.command()
@@ -52,12 +51,8 @@ def report(
     show(result, as_json, lambda result: [f"Wrote {result['report']}"])
     if problems:
         subject = "a run" if paths[1:] else path
-        more = [f"and {len(problems) - _SHOWN:,} more (--json lists them all)"] if problems[_SHOWN:] else []
-        say(
-            "\n  ".join(
-                [f"error: {subject} fails verification, as the page says at its top:", *problems[:_SHOWN], *more]
-            )
-        )
+        heading = f"error: {subject} fails verification, as the page says at its top:"
+        say("\n  ".join([heading, *problems[:SHOWN], *more(problems)]))
         raise typer.Exit(1)
     require_paths(paths)
 

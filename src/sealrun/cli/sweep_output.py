@@ -3,19 +3,17 @@
 import shlex
 from collections.abc import Iterator
 
-from sealrun.cli.output import table
+from sealrun.cli.output import SHOWN, more, table
 from sealrun.storage import Json
 from sealrun.sweeps.records import describe, spell
 from sealrun.sweeps.wording import conclusion, overall_verdict
 
-_SHOWN = 20
-
 
 def planned(plan: Json) -> Iterator[str]:
     runs = plan["runs"]
-    rows = ([run["run"], *map(spell, run["settings"].values()), run["plan_id"][:12]] for run in runs[:_SHOWN])
+    rows = ([run["run"], *map(spell, run["settings"].values()), run["plan_id"][:12]] for run in runs[:SHOWN])
     yield from table(["run", *runs[0]["settings"], "plan"], rows)
-    yield from _more(runs)
+    yield from more(runs)
     yield f"\n{len(runs):,} runs with {plan['total_updates']:,} updates in all, in {plan['sweep']}."
     yield from (f"note: {note}" for note in plan["notes"])
 
@@ -32,9 +30,9 @@ def submitted(result: Json) -> Iterator[str]:
 def status(result: Json) -> Iterator[str]:
     yield f"{result['sweep']}: {_counts(result)}"
     troubled = [run for run in result["runs"] if run["error"]]
-    for run in troubled[:_SHOWN]:
+    for run in troubled[:SHOWN]:
         yield f"  {run['run']} ({describe(run['settings'])}) {run['status']}: {run['error'].splitlines()[0]}"
-    yield from _more(troubled)
+    yield from more(troubled)
     if result["winner"]:
         yield "\nSo far, and not audited:"
         yield from ranking(result)
@@ -45,7 +43,7 @@ def status(result: Json) -> Iterator[str]:
 def audit(result: Json) -> Iterator[str]:
     yield from ranking(result)
     if folders := result["winner_runs"]:
-        yield "\n  ".join(["The runs of the best setting:", *folders[:_SHOWN], *_more(folders)])
+        yield "\n  ".join(["The runs of the best setting:", *folders[:SHOWN], *more(folders)])
     if result["undecided"] and "confirmation" not in result:
         yield f"To run the best settings on new seeds, free of the bias of picking them: {_command('confirm', result)}"
     if failures := result["failures"]:
@@ -69,11 +67,11 @@ def ranking(result: Json) -> Iterator[str]:
             _number(group["std"], ".3g"),
             *_difference(group),
         ]
-        for group in groups[:_SHOWN]
+        for group in groups[:SHOWN]
     )
     header = ["rank", *groups[0]["settings"], "seeds", result["metric"], "std", "difference", "95% interval", ""]
     yield from table(header, rows)
-    yield from _more(groups)
+    yield from more(groups)
     yield "\n" + conclusion(result)
     yield from (f"warning: {warning}" for warning in result["warnings"])
 
@@ -82,7 +80,7 @@ def comparison(result: Json) -> Iterator[str]:
     for side in "ab":
         evidence = "; ".join(f"{kind} {basis}" for kind, basis in result[side]["evidence"].items())
         yield f"{side.upper()}: {result[side]['path']} ({evidence})"
-    yield from (f"varied: {change}" for change in result["varied"][:_SHOWN])
+    yield from (f"varied: {change}" for change in result["varied"][:SHOWN])
     groups, unmatched = result["groups"], result["unmatched"]
     rows = (
         [
@@ -99,9 +97,9 @@ def comparison(result: Json) -> Iterator[str]:
     yield from table([*groups[0]["settings"], "seeds", "A", "B", "paired std", "A - B", "95% interval", ""], rows)
     if unmatched:
         yield f"\nRuns without a pair: {len(unmatched):,}"
-        for run in unmatched[:_SHOWN]:
+        for run in unmatched[:SHOWN]:
             yield f"  {run['side'].upper()}: {describe(run['settings'])}, seed {run['seed']}: {run['reason']}"
-        yield from _more(unmatched)
+        yield from more(unmatched)
     yield "\n" + overall_verdict(result)
     yield f"Wrote {', '.join(result['files'])}."
 
@@ -117,10 +115,6 @@ def _number(value: float | None, style: str = ".5g") -> str:
 
 def _counts(result: Json) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in result["counts"].items())
-
-
-def _more(items: list[Json]) -> list[str]:
-    return [f"and {len(items) - _SHOWN:,} more (--json lists them all)"] if len(items) > _SHOWN else []
 
 
 def _command(name: str, result: Json) -> str:
