@@ -79,6 +79,10 @@ def measures(names: Iterable[str]) -> list[str]:
     return sorted(kept, key=place)
 
 
+def held_out_measures(names: Iterable[str]) -> list[str]:
+    return [name for name in measures(names) if name.startswith(HELD_OUT)]
+
+
 def chart_groups(names: Iterable[str]) -> dict[str, list[str]]:
     """The lines of each chart, by its title. `x` goes with `eval_x`, and `x/a` with `x/b`, as `x.a` does with `x.b`."""
     groups: dict[str, list[str]] = defaultdict(list)

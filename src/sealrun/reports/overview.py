@@ -9,7 +9,7 @@ from pathlib import Path
 from sealrun.errors import InputError, SealrunError
 from sealrun.hosts.slurm import recorded_status
 from sealrun.plans.methods.table import spec_of
-from sealrun.reports.curves import HELD_OUT, last, measures, read_curves, stride
+from sealrun.reports.curves import held_out_measures, last, read_curves, stride
 from sealrun.reports.settings import Column, differing, parsed
 from sealrun.reports.yardsticks import Measured, Yardsticks, yardsticks
 from sealrun.runs import layout
@@ -83,7 +83,7 @@ class Overview:
 
     def _listed(self, place: int, run: Entry) -> Json:
         best, lead = run.best(run.goal), run.status.lead
-        held_out = {name: last(run.curves, name) for name in measures(run.curves) if name.startswith(HELD_OUT)}
+        held_out = {name: last(run.curves, name) for name in held_out_measures(run.curves)}
         return run.status.to_json() | {
             "name": run.name,
             "settings": {key: column[place] for key, column in self.settings.items() if place in column},

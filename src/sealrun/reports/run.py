@@ -9,7 +9,7 @@ from typing import Any
 from sealrun.addresses import shown
 from sealrun.plans.difference import flatten
 from sealrun.reports.charts import COLOURS, line_chart, thinned
-from sealrun.reports.curves import HELD_OUT, Curves, chart_groups, last, measures, read_curves
+from sealrun.reports.curves import HELD_OUT, Curves, chart_groups, held_out_measures, last, read_curves
 from sealrun.reports.page import (
     Block,
     code,
@@ -58,7 +58,7 @@ def run_page(folder: Path, verified: Verification) -> str:
 def _headline(status: Status, curves: Curves, restarts: int) -> Block:
     """The held-out figures are those of the final model, and until there is one, the latest."""
     held_out = status.metrics or {name: last(curves, name) for name in curves}
-    names = [name for name in measures(held_out) if name.startswith(HELD_OUT)][:_MOST_HELD_OUT]
+    names = held_out_measures(held_out)[:_MOST_HELD_OUT]
     return tiles(
         {
             "Status": status.status,
@@ -113,7 +113,7 @@ def _charts(curves: Curves, restarts: list[int], spans: list[tuple[str, int, int
 
 def _stages(plan: Json, status: Status, curves: Curves, spans: list[tuple[str, int, int]]) -> Block:
     lead = leading(curves)
-    held_out = [name for name in measures(curves) if name.startswith(HELD_OUT)][:_MOST_HELD_OUT]
+    held_out = held_out_measures(curves)[:_MOST_HELD_OUT]
 
     def within(name: str, start: int, end: int) -> float | None:
         return next((value for step, value in reversed(curves.get(name, {}).items()) if start < step <= end), None)

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 
 from sealrun.errors import counted
 from sealrun.plans.plan import Plan
-from sealrun.reports.curves import HELD_OUT, Curves, last, measures
+from sealrun.reports.curves import Curves, held_out_measures, last
 from sealrun.storage import hash_value
 
 
@@ -35,7 +35,7 @@ class _Yardstick:
 def yardsticks(runs: Sequence[Measured]) -> Yardsticks:
     by_metric: dict[str, dict[int, _Yardstick]] = defaultdict(dict)
     for place, run in enumerate(runs):
-        for name in measures(name for name in run.curves if name.startswith(HELD_OUT)):
+        for name in held_out_measures(run.curves):
             by_metric[name][place] = _Yardstick(_rows(run), _how(run, name))
     found = Yardsticks([{} for _ in runs], {})
     letters: dict[_Yardstick, str] = {}
