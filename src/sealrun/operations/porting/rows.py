@@ -52,9 +52,11 @@ class Datasets:
 
     def settle(self, method: str) -> None:
         ledger, shape = self.ledger, resolve_name(METHODS[method]).conversations
-        everything = self.training + self.held_out
+        everything, given = self.training + self.held_out, self.settings.columns
+        # Of several datasets, --column is for those that have its columns.
+        owners = [rows for rows in everything if given and self._has(rows.source, given)]
         for rows in everything:
-            self._settle_columns(rows, shape)
+            self._settle_columns(rows, shape, takes_given=rows in owners or not owners)
         is_uniform = all(rows.columns == everything[0].columns for rows in everything)
         column_keys = [key for rows in everything for key in rows.column_keys]
         keys = [key for rows in self.training for key in rows.keys]
@@ -106,7 +108,7 @@ class Datasets:
         first = self._peek(source)
         return all(look_up(first, column_name(name)) is not None for name in columns.values())
 
-    def _settle_columns(self, rows: Rows, shape: Any) -> None:
+    def _settle_columns(self, rows: Rows, shape: Any, *, takes_given: bool) -> None:
         columns = rows.columns
         if not shape:  # LLaMA-Factory's name for a document's text is that of an instruction
             columns = {"text": columns.get("text") or columns.get("instruction") or "text"}
@@ -114,9 +116,7 @@ class Datasets:
             columns = {ours: theirs for ours, theirs in columns.items() if ours in shape.columns}
         columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs and (ours != "text" or not shape)}
         rows.columns, given = columns, self.settings.columns
-        # Of several datasets, --column is for those that have its columns.
-        owners = [each for each in self.training + self.held_out if given and self._has(each.source, given)]
-        if given and (rows in owners or not owners):
+        if given and takes_given:
             self.ledger.skip(rows.column_keys, "--column takes its place")
             rows.columns, rows.column_keys = given, []
         if shape is TRAINING and self._peek(rows.source):
