@@ -6,7 +6,7 @@ from sealrun.errors import InputError, near_miss
 from sealrun.models.gguf.programs import LlamaCpp
 from sealrun.operations.pushing import push_folder, require_no_local_part, require_pushable
 from sealrun.operations.saved_models import pin_saved
-from sealrun.operations.steps import refuse_checkpoint, step_model
+from sealrun.operations.steps import model_files, refuse_checkpoint, step_model
 from sealrun.plans.codecs import SPEECH_FILE, planned_codec
 from sealrun.plans.documents import read_stored
 from sealrun.plans.origin import FORMAT, ORIGIN_FILE, Origin
@@ -81,7 +81,7 @@ def _source(named: Path) -> tuple[Path, Plan, Path, list[str]]:
         return found.run, found.plan, found.folder, found.files
     refuse_checkpoint(named)
     run = named.parent if named.name == MODEL and enclosing_run(named) == named.parent else named
-    files = [name.removeprefix(f"{MODEL}/") for name in require_model(run).files if name.startswith(f"{MODEL}/")]
+    files = model_files(require_model(run))
     plan = plan_of(run)
     if not files:
         raise InputError(f"{run} kept no model, as checkpoint.save_model was false. Train it with that key true.")

@@ -44,7 +44,7 @@ class StepModel:
     @property
     def files(self) -> list[str]:
         if final := self.folder == self.run / layout.MODEL and final_seal(self.run):
-            return [name.partition("/")[2] for name in final.files if name.startswith(f"{layout.MODEL}/")]
+            return model_files(final)
         return entries(self.folder)
 
 
@@ -69,6 +69,11 @@ def step_model(name: str | Path, *, apart: bool = False) -> StepModel | None:
         with suppress(_Pruned):
             return _model_of(run, choice, apart)
     raise SealrunError(f"{run} prunes its checkpoints sooner than they can be read. Pause it, and try again.")
+
+
+def model_files(final: Seal) -> list[str]:
+    """What a run's last seal lists in model/, by the names that they have there."""
+    return [name.partition("/")[2] for name in final.files if name.startswith(f"{layout.MODEL}/")]
 
 
 def refuse_checkpoint(folder: Path) -> None:
