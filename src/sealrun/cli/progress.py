@@ -10,9 +10,9 @@ from rich.console import Console
 
 from sealrun.cli.output import printable, say
 from sealrun.runs.interfaces import Progress, Update
+from sealrun.runs.status import leading
 
 _SECONDS_BETWEEN_LINES = 5
-_SHOWN = ("loss", "reward", "accuracy")
 
 
 def console_progress() -> Progress:
@@ -31,9 +31,9 @@ class _Lines(Progress):
         self._recent.append((update.tokens, seconds))
         tokens, elapsed = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round(elapsed / len(self._recent) * (self.total - step)))
-        # Where there are rewards, the loss stays at 0 whatever is learned.
-        figures = ({} if "reward" in update.metrics else {"loss": update.loss}) | update.metrics
-        shown = "".join(f"{name} {figures[name]:.4f}  " for name in _SHOWN if figures.get(name) is not None)
+        figures = {"loss": update.loss} | update.metrics
+        names = leading(figures), "accuracy"
+        shown = "".join(f"{name} {figures[name]:.4f}  " for name in names if figures.get(name) is not None)
         self.show(step, f"{shown}{tokens / max(elapsed, 1e-9):,.0f} tokens/s  {left} left")
         if update.evaluation:
             self.say(f"step {step:,}: " + ", ".join(f"{key} {value:.6g}" for key, value in update.evaluation.items()))

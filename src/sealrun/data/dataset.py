@@ -50,6 +50,11 @@ class Dataset(ABC, Generic[R]):
         return [self]
 
     @property
+    def spans(self) -> list[range]:
+        """The numbers of each part's rows."""
+        return [range(len(self))]
+
+    @property
     def manifest(self) -> Manifest | None:
         """The one that it is, or is some rows of."""
         return None

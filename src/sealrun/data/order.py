@@ -100,7 +100,7 @@ class Order:
 
         A dropped row keeps its place, and leaves a gap. With weights it gets none, so that its source keeps its share.
         """
-        spans = spans_of(sizes or [len(part) for part in rows.parts])
+        spans = spans_of(sizes) if sizes else rows.spans
         self._seed, self._stage, self._turns = seed, stage, None
         self._pools: Sequence[range | _Without] = spans
         if isinstance(rows, Mixture):
@@ -142,10 +142,7 @@ def split(dataset: Dataset[R], fraction: float, seed: int, by: SplitBy = "questi
         least[group] = min(key, least.get(group, key))
     salt = derive_seed(seed, "split")
     draws = array("Q", (_mix(least[group] ^ salt) for group in groups))
-    sources = [
-        (draws[span.start : span.stop], max(round(len(span) * fraction), 1))
-        for span in spans_of([len(part) for part in dataset.parts])
-    ]
+    sources = [(draws[span.start : span.stop], max(round(len(span) * fraction), 1)) for span in dataset.spans]
     trained: set[int] = set()
     for own, wanted in sources:
         # A question that fills much of a source would take the held-out rows far past their share.
@@ -175,7 +172,7 @@ def sample_of(dataset: Dataset[Any], count: int, seed: int) -> list[int]:
     def ranked(span: range) -> Iterator[tuple[float, int]]:
         return ((place / len(span), span[shuffled(place, len(span), seed, "subset")]) for place in range(len(span)))
 
-    spans = list(filter(None, spans_of([len(part) for part in dataset.parts])))
+    spans = list(filter(None, dataset.spans))
     chosen = islice(heapq.merge(*map(ranked, spans)), max(count, len(spans)))
     return sorted(number for _, number in chosen)
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from sealrun.compute.tree import Tree
 from sealrun.data.dataset import Dataset
-from sealrun.data.mixture import spans_of
 from sealrun.data.order import Order
 from sealrun.data.rows import Row
 from sealrun.errors import InputError
@@ -56,7 +55,7 @@ def inspect_conversations(plan: Plan, examples: int) -> Json:
     shown = (
         _example(renderer.tokenizer, rows[number].place, sequence) | _VERDICTS[side.good]
         for rows, tokens in zip(inputs.stages, stages, strict=True)
-        for span in spans_of([len(part) for part in rows.parts])
+        for span in rows.spans
         for number in span[:examples]
         for side, answer in zip(rows[number].answers, _answers(rows[number], tokens[number]), strict=False)
         for sequence in answer

@@ -12,10 +12,10 @@ from sealrun.errors import SealrunError, counted
 from sealrun.plans.inputs import Inputs, planned_inputs
 from sealrun.plans.plan import read_plan
 from sealrun.reports.page import Block, card, heading, paragraph, side_by_side, text
+from sealrun.runs.layout import ROLLOUTS
 from sealrun.runs.logs import is_measure, is_step
 from sealrun.storage import Json
 
-ROLLOUTS = "rollouts.jsonl"
 _LONGEST_LINE = 16 << 20
 _TAILS = [1 << power for power in range(18, 29, 2)]
 """How many bytes from the log's end are tried, until they hold the whole of its last update."""

@@ -187,7 +187,7 @@ def manifest_key(renderer: Renderer, prompts: bool) -> str:
 def unchecked_prompts(rows: Dataset[Row], renderer: Renderer, tokens: TokenizedRows) -> Iterator[Row]:
     """The kept rows, but for those of a manifest that found all their expected calls readable under this template."""
     dropped = set(tokens.overlong.tolist())
-    for part, span in zip(rows.parts, spans_of(list(map(len, rows.parts))), strict=True):
+    for part, span in zip(rows.parts, rows.spans, strict=True):
         facts = part.manifest and part.manifest.measured(manifest_key(renderer, True))
         if not facts or facts.get(DOUBTED, 1):
             yield from (rows[number] for number in span if number not in dropped)

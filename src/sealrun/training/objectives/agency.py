@@ -11,12 +11,13 @@ from sealrun.episodes.rows import with_tasks
 from sealrun.episodes.toolkit import Toolkit
 from sealrun.episodes.worlds import Live, Recorded, World
 from sealrun.errors import InputError
+from sealrun.runs.layout import ROLLOUTS
 from sealrun.runs.logs import read_lines
 from sealrun.scoring.scores import Scorer
 from sealrun.storage import Json
 from sealrun.training.objective import Setting
 
-ROLLOUTS, HELD_OUT = "rollouts.jsonl", "eval_episodes.jsonl"
+HELD_OUT = "eval_episodes.jsonl"
 _ADVICE = {
     "raised": "If that is no fault of the call, correct the tool.",
     "timed_out": "If it needs longer, raise training.tool_timeout_seconds.",

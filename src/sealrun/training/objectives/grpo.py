@@ -18,6 +18,7 @@ from sealrun.models.transfer import send
 from sealrun.plans.inputs import planned_scorer
 from sealrun.plans.methods.grpo import tool_code
 from sealrun.plans.methods.table import spec_of
+from sealrun.runs.layout import ROLLOUTS
 from sealrun.scoring.rewards import Rewards
 from sealrun.storage import Json
 from sealrun.tokens.cache import unchecked_prompts
@@ -25,7 +26,7 @@ from sealrun.tokens.sequences import Sequence
 from sealrun.training.executor import Outcome, Sums, Work
 from sealrun.training.language import LanguageModel
 from sealrun.training.objective import Objective, Setting
-from sealrun.training.objectives.agency import HELD_OUT, ROLLOUTS, Agency
+from sealrun.training.objectives.agency import HELD_OUT, Agency
 from sealrun.training.objectives.conversations import Conversations, users_metrics
 from sealrun.training.objectives.rollouts import Rollout, Rollouts
 

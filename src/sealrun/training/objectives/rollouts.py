@@ -13,11 +13,12 @@ from sealrun.episodes.playing import Player, Turns, TurnSampler
 from sealrun.episodes.records import Episode, sampled_places
 from sealrun.errors import SealrunError
 from sealrun.runs.interfaces import Diverged, NotBegun
+from sealrun.runs.layout import ROLLOUTS
 from sealrun.scoring.rewards import Rewards
 from sealrun.scoring.scores import Score
 from sealrun.storage import Json, derive_seed
 from sealrun.training.executor import each
-from sealrun.training.objectives.agency import ROLLOUTS, Agency
+from sealrun.training.objectives.agency import Agency
 from sealrun.training.objectives.conversations import Conversations
 from sealrun.training.prefills import Prefills
 

@@ -14,7 +14,6 @@ from sealrun.compute.linear import tune_linears
 from sealrun.compute.network import SAFE_TOKENS
 from sealrun.compute.passes import Passes
 from sealrun.data.dataset import Dataset
-from sealrun.data.mixture import spans_of
 from sealrun.data.order import Order
 from sealrun.data.speech import Clip, Utterance
 from sealrun.models.fit import Fit, length_limits
@@ -125,7 +124,7 @@ class Speech(Objective):
 
     def _overlong(self, rows: Dataset[Utterance], limit: Limit) -> set[int]:
         lengths: dict[int, int] = {}
-        for part, span in zip(rows.parts, spans_of(list(map(len, rows.parts))), strict=True):
+        for part, span in zip(rows.parts, rows.spans, strict=True):
             lengths |= {span[row]: length for row, length in self._longer_than(limit.room, part)}
         return limit.dropped_of(rows, lengths)
 
@@ -167,7 +166,7 @@ class Speech(Objective):
 
     def _shown(self, stage: int, rows: Dataset[Utterance]) -> Sequence[int]:
         """Of the rows that are in no manifest."""
-        spans = zip(rows.parts, spans_of(list(map(len, rows.parts))), strict=True)
+        spans = zip(rows.parts, rows.spans, strict=True)
         plain = [span for part, span in spans if not part.sealed]
         if (
             plain
